@@ -5,6 +5,7 @@ treats them alike. Usage: python benchmarks/sft.py --data FILE
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -16,8 +17,9 @@ from pathlib import Path
 
 from systems import SYSTEMS
 
-from kerasft.data.layouts import Pair
-from kerasft.data.readers import read_rows
+from kerasft.data import loading
+from kerasft.data.examples import Pair
+from kerasft.data.reading import Options
 from kerasft.runs import preparation
 from kerasft.runs.settings import read_settings
 
@@ -27,7 +29,7 @@ MEASURES = {"tokens/s": "{:.0f}", "peak GiB": "{:.2f}", "first step, s": "{:.1f}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="JSON Lines of prompts and completions")
-    parser.add_argument("--columns", help="as for kerasft sft; question/answer needs none")
+    parser.add_argument("--columns", help="as for kerasft sft")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--examples", type=int, default=56)
     parser.add_argument("--rounds", type=int, default=3)
@@ -46,20 +48,20 @@ def main() -> None:
 
 def prepare(arguments: argparse.Namespace, scratch: Path) -> dict[str, object]:
     """Writes the first examples, and takes kerasft's defaults from the whole file."""
-    columns = arguments.columns
-    if not columns and {"question", "answer"} <= set(next(read_rows(arguments.data)).fields):
-        columns = "prompt=question,completion=answer"
-    settings = read_settings({"model": arguments.model, "data": arguments.data, "columns": columns})
+    settings = read_settings({key: getattr(arguments, key) for key in ("model", "data", "columns")})
     preset = preparation.open_preset(settings)
     preset.source.find("model.safetensors")  # No system is timed on a download.
-    data = preparation.load_data(settings, preset)
-    records = data.corpus.records[: arguments.examples]
-    if not all(isinstance(record.example, Pair) for record in records):
+    data, _ = preparation.load_data(settings, preset)
+    sources = loading.open_sources([arguments.data], None)
+    (reader,) = loading.readers_for(sources, Options(settings.columns))
+    pairs = list(itertools.islice(reader.each(lambda example: example), arguments.examples))
+    if not all(isinstance(pair, Pair) for pair in pairs):
         sys.exit(f"The benchmark needs prompts and completions, not {data.corpus.layout}.")
     path = scratch / "examples.jsonl"
-    path.write_text("".join(json.dumps(vars(record.example)) + "\n" for record in records))
-    tokens = sum(len(record.tokens) for record in records)
-    print(f"{len(records)} examples, {tokens:,} tokens; {os.cpu_count()} cores", flush=True)
+    rows = ({"prompt": pair.prompt, "completion": pair.completion} for pair in pairs)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    tokens = int(data.corpus.records.lengths[: len(pairs)].sum())
+    print(f"{len(pairs)} examples, {tokens:,} tokens; {os.cpu_count()} cores", flush=True)
     return {
         "model": arguments.model,
         "data": str(path),

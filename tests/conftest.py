@@ -34,6 +34,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU; `make test-gpu` uses one if it is there")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    os.environ["KERASFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _one_device():
     keras.distribution.set_distribution(kerasft.distribute(devices=jax.devices()[:1]))

@@ -26,7 +26,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
-        if match := re.fullmatch(r"/api/models/([^/]+/[^/]+)(/auth-check/write)?", path):
+        if match := re.fullmatch(
+            r"/api/(?:models/)?((?:datasets/)?[^/]+/[^/]+)(/auth-check/write)?", path
+        ):
             name, folder = match[1], self.server.repositories.get(match[1])
             if folder is None:
                 return self.reply(401, X_Error_Code="RepoNotFound")

@@ -1,5 +1,6 @@
 """Small generated models and data. The files are written without kerasft."""
 
+import itertools
 import json
 import random
 
@@ -134,6 +135,33 @@ def chat(*turns):
 def chats(count, seed=0):
     draw = random.Random(seed)
     return [chat(*(sentence(draw, 6) for _ in range(draw.choice([2, 4])))) for _ in range(count)]
+
+
+def trained_text(example, tokenizer):
+    runs = itertools.groupby(zip(example.trained, example.ids, strict=True), lambda pair: pair[0])
+    return [tokenizer.decode(i for _, i in run) for trained, run in runs if trained]
+
+
+SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}}
+WEATHER = {"name": "weather", "description": "Looks outside.", "parameters": SCHEMA}
+TOOLS = [{"type": "function", "function": WEATHER}]
+
+
+def call(city, number=1, as_string=True):
+    arguments = json.dumps({"city": city}, ensure_ascii=False) if as_string else {"city": city}
+    function = {"name": "weather", "arguments": arguments}
+    return {"id": f"call{number:05}", "type": "function", "function": function}
+
+
+def tool_chat(as_string=True):
+    result = {"role": "tool", "name": "weather", "tool_call_id": "call00001", "content": "drizzle"}
+    messages = [
+        {"role": "user", "content": "Do I need a coat?"},
+        {"role": "assistant", "tool_calls": [call("Tromsø", 1, as_string)]},
+        result,
+        {"role": "assistant", "content": "Take one."},
+    ]
+    return {"messages": messages, "tools": TOOLS}
 
 
 def write_rows(path, rows):

@@ -15,7 +15,7 @@ from kerasft.errors import DivergedError, InputError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from kerasft import callbacks, losses, optimizers
-    from kerasft.data.dataset import load_dataset
+    from kerasft.data.loading import load_dataset
     from kerasft.distribution.mesh import distribute
     from kerasft.models.causal_lm import CausalLM
 
@@ -36,7 +36,7 @@ __all__ = [
 _HOMES = {
     "CausalLM": "models.causal_lm",
     "distribute": "distribution.mesh",
-    "load_dataset": "data.dataset",
+    "load_dataset": "data.loading",
 }
 
 backend.select_jax()

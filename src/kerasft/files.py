@@ -1,5 +1,6 @@
 """Reads and writes small files so that a fault names the file, and a kill leaves no half of one."""
 
+import codecs
 import contextlib
 import errno
 import itertools
@@ -14,6 +15,12 @@ from typing import Any
 
 from kerasft.errors import InputError, suggest
 
+_MARKS = {
+    "utf-8-sig": (codecs.BOM_UTF8,),
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+
 
 def read_text(path: Path) -> str:
     require_file(path)
@@ -24,9 +31,13 @@ def read_text(path: Path) -> str:
 
 
 def encoding_of(path: Path) -> str:
-    """UTF-8, unless a byte order mark says UTF-16."""
     with path.open("rb") as file:
-        return "utf-16" if file.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        return marked_encoding(file.read(4)) or "utf-8"
+
+
+def marked_encoding(start: bytes) -> str | None:
+    """The encoding that a byte order mark names, if a file starts with one."""
+    return next((name for name, marks in _MARKS.items() if start.startswith(marks)), None)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,7 +76,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, content: object) -> None:
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+    text = json.dumps(content, indent=2, ensure_ascii=False)
+    # Half a character, as in a file's name, has no UTF-8, but it has an escape in JSON.
+    write_text(path, text.encode(errors="backslashreplace").decode() + "\n")
 
 
 def append_line(path: Path, text: str) -> None:

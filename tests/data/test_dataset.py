@@ -20,10 +20,11 @@ def examples_in(batch):
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=60), st.integers(40, 100))
 def test_packing_places_every_example_once_and_overfills_no_row(lengths, capacity):
-    tight, ordered = (
-        packing.pack_tightly(lengths, capacity, 0),
-        packing.pack_in_order(lengths, capacity),
+    packings = (
+        packing.pack_tightly(np.array(lengths), capacity, 0),
+        packing.pack_in_order(np.array(lengths), capacity),
     )
+    tight, ordered = ([each[row] for row in range(len(each))] for each in packings)
     assert sorted(i for row in tight for i in row) == list(range(len(lengths)))
     assert [i for row in ordered for i in row] == list(range(len(lengths)))
     fills = sorted(sum(lengths[i] for i in row) for row in tight)
@@ -77,3 +78,51 @@ def test_defaults_give_a_sensible_number_of_steps_and_cut_nothing(tokenizer, siz
     data = kerasft.load_dataset(tiny.pairs(size), tokenizer)
     assert 20 <= len(data) * defaults.epochs(len(data)) <= 150
     assert "Cut" not in data.summary()
+
+
+def test_a_mixture_has_its_weights_and_leaves_nothing_out(tokenizer):
+    @given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 4)), min_size=1, max_size=3))
+    def check(sources):
+        rows = [
+            [{"input_ids": [n, i, 1]} for i in range(size)] for n, (size, _) in enumerate(sources)
+        ]
+        weights = [weight for _, weight in sources]
+        data = kerasft.load_dataset(rows, tokenizer, weights=weights)
+        seen = collections.Counter(x for batch in data for x in examples_in(batch))
+        repeats = [[seen[n, i, 1] for i in range(size)] for n, (size, _) in enumerate(sources)]
+        assert min(map(max, repeats)) == min(map(min, repeats)) == 1
+        for own, weight in zip(repeats, weights, strict=True):
+            assert max(own) - min(own) <= 1
+            assert sum(own) == pytest.approx(seen.total() * weight / sum(weights), abs=1)
+
+    check()
+
+
+def test_a_mixtures_held_out_examples_are_neither_repeated_nor_trained_on(tokenizer):
+    sources = [tiny.chats(40), [{"q": "a", "a": str(n)} for n in range(8)], tiny.chats(10)]
+    options = {"columns": {"prompt": "q", "completion": "a"}, "weights": [1, 1, 1]}
+    train, held_out = kerasft.load_dataset(sources, tokenizer, **options).split(0.25)
+    seen, unseen = ([tuple(e.ids) for e in side.examples] for side in (train, held_out))
+    assert (len(set(unseen)), set(seen) & set(unseen)) == (12, set())
+    assert len(unseen) + len(train.unmixed) == 58
+    assert train.summary().count("33% of the examples") == 3
+    other = kerasft.load_dataset(sources, tokenizer, **options | {"weights": [1, 2, 1]})
+    assert other.split(0.25)[0].fingerprint != train.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("weights", "complaint"), [([1], "there are 2"), ([1, 0], "above 0"), ([1, 1e6], "repeated")]
+)
+def test_weights_that_cannot_be_meant_are_refused(tokenizer, weights, complaint):
+    with pytest.raises(kerasft.InputError, match=complaint):
+        kerasft.load_dataset([tiny.pairs(2)] * 2, tokenizer, weights=weights)
+
+
+def test_pieces_of_a_single_text_can_be_held_out(tokenizer):
+    text = " ".join(row["completion"] for row in tiny.pairs(30))
+    whole = kerasft.load_dataset([{"text": text}], tokenizer, max_length=16)
+    sides = whole.split(0.2)
+    assert len(sides[1].examples) == round(0.2 * len(whole.examples))
+    pieces = [sorted(tuple(e.ids) for d in ds for e in d.examples) for ds in (sides, [whole])]
+    assert pieces[0] == pieces[1]
+    assert sum(side.trained_tokens for side in sides) == len(tokenizer.encode(text))

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,17 +6,13 @@ from hypothesis import strategies as st
 import kerasft
 from kerasft.formats.preset import Preset
 from tests import tiny
+from tests.tiny import trained_text
 
 START, END_OF_TEXT = 0, 1
 
 
 def examples(rows, tokenizer, **options):
     return kerasft.load_dataset(rows, tokenizer, **options).examples
-
-
-def trained_text(example, tokenizer):
-    runs = itertools.groupby(zip(example.trained, example.ids, strict=True), lambda pair: pair[0])
-    return [tokenizer.decode(i for _, i in run) for trained, run in runs if trained]
 
 
 def test_the_trained_tokens_are_the_replies_and_their_ends(llama):
@@ -145,11 +139,6 @@ def test_long_text_is_split_and_loses_no_target(tokenizer, max_length):
     pieces = examples([{"text": text}], tokenizer, max_length=max_length)
     assert max(map(len, pieces)) == max_length
     assert "".join(trained_text(piece, tokenizer)[0] for piece in pieces) == f"{text}</s>"
-
-
-def test_messages_need_a_template(gpt2):
-    with pytest.raises(kerasft.InputError, match="no chat template.*--chat-template FILE"):
-        examples([tiny.chat("a", "b")], Preset(gpt2).tokenizer)
 
 
 def test_a_tool_turn_that_the_template_leaves_out_is_an_error(tokenizer):

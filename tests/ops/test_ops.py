@@ -32,9 +32,14 @@ def test_the_chunked_loss_equals_the_loss_on_full_logits(mesh, density):
         return -3 * (jnp.take_along_axis(chances, targets[..., None], -1)[..., 0] * weights).sum()
 
     assert_same_value_and_gradients(
-        lambda *arrays: 3 * cross_entropy(walk, *arrays, targets, weights)[0], plain, hidden, head
+        lambda *arrays: 3 * cross_entropy(walk, *arrays, None, targets, weights)[0],
+        plain,
+        hidden,
+        head,
     )
-    correct = jax.jit(cross_entropy, static_argnums=0)(walk, hidden, head, targets, weights)[1]
+    correct = jax.jit(cross_entropy, static_argnums=0)(walk, hidden, head, None, targets, weights)[
+        1
+    ]
     assert correct == pytest.approx((((hidden @ head.T).argmax(-1) == targets) * weights).sum())
 
 
@@ -43,7 +48,9 @@ def test_the_loss_never_holds_all_the_logits():
     walk = Walk(distribution.mesh, distribution.spec((), ()), ("tensor",), 128, train_head=False)
     hidden, head = jnp.zeros((1, 4096, 8)), jnp.zeros((5000, 8))
     targets, weights = jnp.zeros((1, 4096), int), jnp.ones((1, 4096))
-    gradient = jax.jit(jax.grad(lambda *arrays: cross_entropy(walk, *arrays)[0]))
+    gradient = jax.jit(
+        jax.grad(lambda x, head, *rest: cross_entropy(walk, x, head, None, *rest)[0])
+    )
     memory = gradient.lower(hidden, head, targets, weights).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4096 * 5000 * 4 / 8
 

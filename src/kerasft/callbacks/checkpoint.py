@@ -1,6 +1,7 @@
 """Decides when a run is saved, and puts it back as it was."""
 
 import contextlib
+import datetime
 import math
 import os
 from collections.abc import Iterator
@@ -70,6 +71,13 @@ class Checkpoint(Managed):
     @property
     def best(self) -> str | None:
         return str(self.store.folder / str(self._best["step"])) if self._best else None
+
+    def template_date(self) -> datetime.date | None:
+        for path in checkpoints.saved_in(self.store.folder):
+            with contextlib.suppress(checkpoints.DamagedError):
+                date = checkpoints.read_record(path)["run"].get(description.DATE)
+                return date and datetime.date.fromisoformat(date)
+        return None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:

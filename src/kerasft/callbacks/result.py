@@ -28,7 +28,8 @@ def export(callback: Managed, folder: Path) -> None:
     source = model.origin.source
     facts: dict[str, Any] = {"steps": cursor.step, "tokens": cursor.tokens}
     if cursor.data:
-        facts |= {"data": Path(cursor.data.corpus.name).name, "examples": len(cursor.data.examples)}
+        names = " + ".join(Path(name).name for name in cursor.data.corpus.names)
+        facts |= {"data": names, "examples": len(cursor.data.unmixed)}
         run = description.of_run(model, cursor.data).items()
         facts |= {k: v for k, v in run if not k.startswith(_LEFT_OUT) and v not in (None, False)}
     if validation := find(Validation, callback.beside):

@@ -7,7 +7,7 @@ from typing import Any
 
 from kerasft.callbacks.logger import Guarded
 from kerasft.errors import InputError, require_at_least
-from kerasft.models.prompts import read_prompts
+from kerasft.models.prompts import Prompt, read_prompts
 from kerasft.notices import inert, notify
 
 
@@ -36,8 +36,9 @@ class SampleReplies(Guarded):
     def opened(self) -> Iterator[None]:
         tokenizer, spec = self.model.tokenizer, self.model.backbone.spec
         read, _ = read_prompts(self._given, tokenizer, spec)
-        if not read or not all(prompt.tokenizer for prompt in read):
-            raise InputError("SampleReplies needs prompts, each a string or a list of messages.")
+        if not read or tokenizer is None:
+            raise InputError("SampleReplies needs prompts, and a model with a tokenizer.")
+        self._read = [Prompt(prompt.ids, tokenizer) for prompt in read]
         for prompt in read:
             prompt.limit(spec, self._limit, None)
         self.prompts, self.replies = [tokenizer.decode(prompt.ids) for prompt in read], {}
@@ -66,8 +67,8 @@ class SampleReplies(Guarded):
 
     def _sample(self, show: bool) -> None:
         with self.guard():
-            found = self.model.generate(self._given, max_new_tokens=self._limit)
-            self.replies[self.cursor.step] = found = [found] if isinstance(found, str) else found
+            found = self.model.generate(self._read, max_new_tokens=self._limit)
+            self.replies[self.cursor.step] = found
             if show:
                 lines = (textwrap.shorten(inert(reply), 200) for reply in found)
                 notify("\n  ".join([f"Replies after step {self.cursor.step:,}:", *lines]))

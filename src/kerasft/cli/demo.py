@@ -33,9 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
     data = {name: folder / DEMO_DATA / f"{name}.jsonl" for name in SIZES}
     RunFolder(arguments.output_dir)  # Refuses a folder that holds something else.
     data["train"].parent.mkdir(parents=True, exist_ok=True)
+    rows = {name: demo_data.generate(size, name == "held_out") for name, size in SIZES.items()}
     for name, path in data.items():
-        rows = demo_data.generate(SIZES[name], held_out=name == "held_out")
-        write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+        write_text(path, "".join(json.dumps(row) + "\n" for row in rows[name]))
     notify("The task: write a sentence as a JSON record. The data are generated.")
     settings = Settings(
         arguments.model,
@@ -60,13 +60,13 @@ def run(arguments: argparse.Namespace) -> int:
             return status
     after, new = scoring.exact_match(model, questions)
 
-    for question, *replies in list(zip(questions, old, new, strict=True))[:3]:
-        print(f"\n{question.prompt}")
+    prompts = [row["prompt"] for row in rows["held_out"]]
+    for prompt, *replies in list(zip(prompts, old, new, strict=True))[:3]:
+        print(f"\n{prompt}")
         for label, reply in zip(("before", "after"), replies, strict=True):
             print(f"  {label + ':':<8}{inert(' '.join(reply.split()))}")
     print(f"\nExact match on {len(questions)} held-out sentences: {before:.0%} before, ", end="")
     print(f"{after:.0%} after.\nThe adapter is in {sft.folder.model}. To try it:")
     program = "kerasft" if shutil.which("kerasft") else os.path.relpath(sys.argv[0])
-    prompt = str(questions[0].prompt)
-    print(" ", shlex.join([program, "generate", "--model", str(folder), prompt]))
+    print(" ", shlex.join([program, "generate", "--model", str(folder), prompts[0]]))
     return 0

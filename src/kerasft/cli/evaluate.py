@@ -32,8 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     launch.start(settings)
     preset = preparation.open_preset(settings)
-    data = preparation.load_data(settings, preset)
-    preparation.check_data(data, preset)
+    data, _ = preparation.load_data(settings, preset)
+    preparation.check_data(settings, data, preset)
     notify(data.summary())
     questions = scoring.questions_in(data.corpus) if arguments.generate else None
     from kerasft.runs import plan

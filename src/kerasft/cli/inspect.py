@@ -1,23 +1,30 @@
-"""Show exactly which tokens are trained. Loads no weights."""
+"""Show exactly which tokens are trained, and the data's statistics. Loads no weights."""
 
 import argparse
 import itertools
 import json
+from typing import TYPE_CHECKING
 
-from kerasft.cli.parsing import READING, add_settings, checked, settings_from
+from kerasft.cli.parsing import HOLDING_OUT, READING, add_settings, checked, settings_from
 from kerasft.notices import inert, notify
 from kerasft.runs import values
 
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from kerasft.data.store import Tokens
+    from kerasft.data.tokenizer import Tokenizer
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = ("model", "data", *READING, "shuffle", "seed", "gradient_accumulation_steps")
-    add_settings(parser, names, config=True)
+    names = ("model", "data", *READING, *HOLDING_OUT, "data_weights", "add_tokens")
+    add_settings(parser, (*names, "shuffle", "seed", "gradient_accumulation_steps"), config=True)
     parser.add_argument(
         "--examples",
         type=checked(values.whole(0)),
         default=3,
         metavar="N",
-        help="how many to show (default: 3)",
+        help="how many to show of each source (default: 3)",
     )
     parser.add_argument("--json", action="store_true", help="print every example's ids and mask")
 
@@ -25,27 +32,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = settings_from(arguments)
     from rich.console import Console
-    from rich.text import Text
 
+    from kerasft.data import loading, statistics
     from kerasft.runs import preparation
 
     preset = preparation.open_preset(settings)
-    data, tokenizer = preparation.load_data(settings, preset), preset.require_tokenizer()
+    (data, held_out), tokenizer = (
+        preparation.load_data(settings, preset),
+        preset.require_tokenizer(),
+    )
+    sides = [side for side in (data, held_out) if side]
+    for findings in (
+        each for side in sides[: 1 + bool(settings.eval_data)] for each in side.corpus.findings
+    ):
+        for fault in findings.faults[loading.BAD_ROWS_SHOWN :]:
+            notify(f"Skipped {fault}")
     if arguments.json:
         notify(data.summary())
-        for example in data.examples:
+        for example in data.unmixed:
             trained = example.trained.astype(int).tolist()
             print(json.dumps({"token_ids": example.ids.tolist(), "trained": trained}))
         return
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    for number, example in enumerate(data.examples[: arguments.examples], 1):
-        title = f"Example {number}: {len(example)} tokens, {example.trained.sum()} ⟦trained⟧"
-        text, shown, stop = Text(), 0, 0
-        for is_trained, tokens in itertools.groupby(example.trained):
-            # Each piece is the growth of the whole: decoded alone, it might lose a leading space.
-            stop += len(list(tokens))
-            whole = tokenizer.decode(example.ids[:stop])
-            piece, shown = inert(whole[shown:]), len(whole)
-            text.append(*((f"⟦{piece}⟧", "green") if is_trained else (piece, "dim")))
-        console.print(Text(title, "bold"), text, "", sep="\n")
-    print(inert(data.summary()))
+    for source, name in enumerate(data.corpus.names):
+        own = data.unmixed.where(data.unmixed.table["store"] == source)
+        where = f" of {inert(name)}" if len(data.corpus.names) > 1 else ""
+        for number, example in enumerate(own[: arguments.examples], 1):
+            size = f"{len(example)} tokens, {example.trained.sum()} ⟦trained⟧"
+            console.print(f"Example {number}{where}: {size}", style="bold")
+            console.print(_shown(example, tokenizer), "", sep="\n")
+    for side in sides:
+        print(side.summary(), *statistics.describe(side), sep="\n  ")
+    if held_out:
+        print(statistics.describe_overlap(data, held_out))
+
+
+def _shown(example: "Tokens", tokenizer: "Tokenizer") -> "Text":
+    from rich.text import Text
+
+    text, shown, stop = Text(), 0, 0
+    for is_trained, tokens in itertools.groupby(example.trained):
+        # Each piece is the growth of the whole: decoded alone, it might lose a leading space.
+        stop += len(list(tokens))
+        whole = tokenizer.decode(example.ids[:stop])
+        piece, shown = inert(whole[shown:]), len(whole)
+        text.append(*((f"⟦{piece}⟧", "green") if is_trained else (piece, "dim")))
+    return text

@@ -9,8 +9,11 @@ from kerasft.errors import InputError, suggest
 from kerasft.runs import values
 from kerasft.runs.settings import FIELDS, HOSTS, Settings, flag, read_settings
 
-READING = ("columns", "chat_template", "max_length", "packing", "skip_bad_rows", "batch_size")
+READING: tuple[str, ...] = ("split", "columns", "chat_template", "skip_bad_rows")
+READING += ("max_length", "packing", "batch_size")
+HOLDING_OUT = ("eval_data", "eval_split", "eval_fraction")
 RUNNING = ("dtype", "mesh", "check_memory", *HOSTS)
+_LISTS = values.names, values.loggers, values.texts, values.sources, values.weights
 
 
 class Parser(argparse.ArgumentParser):
@@ -57,7 +60,7 @@ def add_settings(
             options["action"] = argparse.BooleanOptionalAction
         else:
             options |= {"metavar": about["metavar"]}
-        if about["parse"] in (values.names, values.loggers):
+        if about["parse"] in _LISTS:
             options["nargs"] = "+"
         if default not in (None, ""):
             shown = ("off", "on")[default] if isinstance(default, bool) else default

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         os.environ["JAX_PLATFORMS"] = "cpu"  # This machine's accelerator may be busy.
     preset = preparation.open_preset(settings)
     if settings.data:
-        data = preparation.load_data(settings, preset)
+        data, _ = preparation.load_data(settings, preset)
         notify(data.summary())
         shape = data.shape
     else:

@@ -1,21 +1,21 @@
 """Batches as a function of the data, the seed and the step."""
 
+import datetime
 import functools
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kerasft.data import defaults, packing
-from kerasft.data.corpus import Corpus, read_corpus
-from kerasft.data.readers import Source
+from kerasft.data import defaults, fitting, mixing, packing
+from kerasft.data.corpus import Corpus
+from kerasft.data.layouts import listed
 from kerasft.data.rows import Batch, build_rows, grouped
-from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError, require_at_least
-from kerasft.notices import count, notify
+from kerasft.notices import count, inert
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,19 @@ class Dataset:
     """
 
     def __init__(self, corpus: Corpus, batching: Batching, context_length: int | None) -> None:
-        self.corpus, self._asked = corpus, batching
+        self.corpus, self._asked, self._context_length = corpus, batching, context_length
         self.max_length = batching.max_length or defaults.max_length(corpus, context_length)
-        self.examples, self._losses = corpus.fit_to(self.max_length)
-        lengths = [len(example) for example in self.examples]
+        self.unmixed, self._losses = fitting.fit(corpus.records, self.max_length)
+        if not self.unmixed:
+            fix = "Raise --max-length." if self._losses.dropped_by_cut else "Each needs a reply."
+            causes = " ".join(self._losses.describe(self.max_length))
+            raise InputError(f"{corpus.name} has no example left to train on. {causes} {fix}")
+        self.examples = self.unmixed
+        if corpus.weights:
+            self.examples = mixing.mix(self.unmixed, corpus.names, corpus.weights, batching.seed)
+        lengths = self.examples.lengths
         if not batching.packing:
-            self._rows = [[index] for index in range(len(lengths))]
+            self._rows = packing.one_each(lengths)
         elif batching.shuffle:
             self._rows = packing.pack_tightly(lengths, self.max_length, batching.seed)
         else:
@@ -61,11 +68,13 @@ class Dataset:
             len(self._rows), batching.gradient_accumulation_steps
         )
         self._rows_per_step = self.batch_size * batching.gradient_accumulation_steps
-        fullest = max(sum(lengths[index] for index in row) for row in self._rows)
+        fullest = int(self._rows.fills(lengths).max())
         self._row_length = min(self.max_length, 64 * math.ceil(fullest / 64))
-        self.longest_example, self.tokens = max(lengths), sum(lengths)
-        self.trained_tokens = sum(int(example.trained.sum()) for example in self.examples)
-        self.largest_id = max(int(example.ids.max()) for example in self.examples)
+        self.longest_example, self.tokens = int(lengths.max()), int(lengths.sum())
+        self.trained_tokens = int(self.examples.table["targets"].sum())
+        self.largest_id = max(each.largest_id for each in corpus.findings)
+        self.added_ids = sorted({i for each in corpus.findings for i in each.added_ids})
+        self.added_targets = sorted({i for each in corpus.findings for i in each.added_targets})
 
     def __len__(self) -> int:
         return math.ceil(len(self._rows) / self._rows_per_step)
@@ -103,19 +112,24 @@ class Dataset:
 
         The split depends on the examples and the seed alone, and copies fall on one side.
         """
-        train, held_out = self.corpus.split(fraction, self._asked.seed)
-        first = Dataset(train, replace(self._asked, max_length=self.max_length), None)
-        return first, first.like(held_out)
+        return split(self.corpus, replace(self._asked, max_length=self.max_length), fraction)
 
     def like(self, corpus: Corpus) -> "Dataset":
         """Other examples in batches no larger than these, for validation."""
         batching = Batching(self.batch_size, 1, self.max_length, self._asked.packing)
         return Dataset(corpus, batching, None)
 
+    def on_date(self, date: datetime.date) -> "Dataset":
+        """The same data, as the chat template writes it on another day."""
+        if self.corpus.date in (None, date):
+            return self
+        return Dataset(self.corpus.on_date(date), self._asked, self._context_length)
+
     @functools.cached_property
     def keys_seen(self) -> float:
         """How many tokens each attends to, on average."""
-        return sum(len(example) * (len(example) + 1) / 2 for example in self.examples) / self.tokens
+        lengths = self.examples.lengths.astype(float)
+        return float((lengths * (lengths + 1) / 2).sum()) / self.tokens
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -123,69 +137,55 @@ class Dataset:
         asked = self._asked
         settings = (self._rows_per_step, self.max_length, asked.packing, asked.shuffle, asked.seed)
         digest = hashlib.sha256(repr(settings).encode())
-        for record in self.corpus.records:
-            digest.update(record.digest())
+        digest.update(self.corpus.records.digests().data)
+        if self.corpus.weights:
+            digest.update(self.examples.table["start"].astype("<i8").data)
         return digest.hexdigest()[:16]
+
+    @property
+    def fill(self) -> float:
+        """The share of the rows' places that hold an example's token."""
+        return self.tokens / (len(self._rows) * self._row_length)
 
     def summary(self) -> str:
         """The size of the data, its batches, and everything that was cut or left out."""
-        fill = self.tokens / (len(self._rows) * self._row_length)
         lines = [
             f"{self.corpus.name}: {count(len(self.examples), 'example')} ({self.corpus.layout}), "
             f"{count(self.tokens, 'token')}, {self.trained_tokens:,} trained; the longest has "
             f"{self.longest_example:,}.",
-            f"{count(len(self._rows), 'row')} of {self._row_length:,} tokens, {fill:.0%} full; "
+            f"{count(len(self._rows), 'row')} of {self._row_length:,} tokens, "
+            f"{self.fill:.1%} full; "
             f"{count(self._rows_per_step, 'row')} a step, {count(len(self), 'step')} an epoch.",
             *self._losses.describe(self.max_length),
         ]
-        if self.corpus.bad_rows:
-            lines.append(f"Skipped {count(self.corpus.bad_rows, 'bad row')}.")
-        return "\n  ".join(lines)
+        if not self.corpus.is_held_out:
+            lines += self._describe_sources()
+        return inert("\n  ".join(lines))
+
+    def _describe_sources(self) -> Iterator[str]:
+        corpus = self.corpus
+        for number, name in enumerate(corpus.names if len(corpus.names) > 1 else ()):
+            own = self.examples.table[self.examples.table["store"] == number]
+            distinct = int((self.unmixed.table["store"] == number).sum())
+            repeats = f", each {len(own) / distinct:.3g} times" if len(own) > distinct else ""
+            yield (
+                f"{name}: {count(distinct, 'example')}{repeats}; "
+                f"{len(own) / len(self.examples):.0%} of the examples, and "
+                f"{own['targets'].sum() / self.trained_tokens:.0%} of the trained tokens."
+            )
+        if unused := dict.fromkeys(c for each in corpus.findings for c in each.unused_columns):
+            yield f"Columns that are not used: {listed(unused)}."
+        if bad_rows := sum(each.bad_rows for each in corpus.findings):
+            yield f"Skipped {count(bad_rows, 'bad row')}."
+
+
+def split(corpus: Corpus, batching: Batching, fraction: float) -> tuple[Dataset, Dataset]:
+    assert batching.max_length
+    train, held_out = corpus.split(fraction, batching.seed, batching.max_length)
+    first = Dataset(train, batching, None)
+    return first, first.like(held_out)
 
 
 @functools.lru_cache(maxsize=4)
 def _order(rows: int, seed: int, epoch: int, shuffle: bool) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(rows) if shuffle else np.arange(rows)
-
-
-def load_dataset(
-    source: Source,
-    tokenizer: Tokenizer | None,
-    *,
-    batch_size: int | None = None,
-    gradient_accumulation_steps: int = 1,
-    max_length: int | None = None,
-    packing: bool = True,
-    shuffle: bool = True,
-    seed: int = 0,
-    columns: Mapping[str, str] | None = None,
-    skip_bad_rows: bool = False,
-) -> Dataset:
-    """Reads, tokenizes and packs examples, and prints a summary to standard error.
-
-    Args:
-        source: A JSON Lines file or a list of dicts, with `messages`, `prompt` and
-            `completion`, or `text`.
-        tokenizer: The model's `.tokenizer`.
-        batch_size: Rows per micro-batch, over all devices. Chosen from the data by default.
-        gradient_accumulation_steps: Micro-batches per optimizer update.
-        max_length: The most tokens in a row. Chosen from the data by default.
-        packing: Whether a row may hold several examples, which never see each other.
-        shuffle: Whether each epoch has its own order. If not, the source's order is kept.
-        seed: Decides the order, the dropout and `split`.
-        columns: Other names for the columns, as in `{"prompt": "question"}`.
-        skip_bad_rows: Count the rows that cannot be used and go on, instead of failing.
-
-    Example:
-        data = kerasft.load_dataset("chats.jsonl", model.tokenizer, batch_size=4)
-    """
-    if not isinstance(tokenizer, Tokenizer):
-        raise InputError(
-            "tokenizer must be the .tokenizer of a kerasft model, which has one if its folder "
-            f"holds tokenizer.json. Received: {type(tokenizer).__name__}."
-        )
-    batching = Batching(batch_size, gradient_accumulation_steps, max_length, packing, shuffle, seed)
-    corpus = read_corpus(source, tokenizer, columns, skip_bad_rows)
-    data = Dataset(corpus, batching, tokenizer.context_length)
-    notify(data.summary())
-    return data

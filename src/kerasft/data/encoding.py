@@ -4,92 +4,91 @@ The whole text is tokenized once. A token is trained if any of its characters is
 one that spans the end of the prompt and the start of the reply is trained.
 """
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import bisect
+import io
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kerasft.data.layouts import Chat, Example, Message, Pair
-from kerasft.data.templates import Span
+from kerasft.data.chats.messages import Chat, Message
+from kerasft.data.chats.replies import Rendering, Span
+from kerasft.data.examples import Example, Pair
+from kerasft.data.sources.parts import Passage
+from kerasft.data.sources.text_rows import LONGEST_PASSAGE, passages
+from kerasft.data.store import Tokens
 from kerasft.data.tokenizer import Tokenizer
-from kerasft.notices import warn
 
 
-@dataclass(frozen=True)
-class Rendered:
+class Rendered(NamedTuple):
     text: str
     # The characters to train on, end tokens included.
-    spans: Sequence[Span]
-    # A template writes its own start token.
-    from_template: bool = False
-
-
-@dataclass(frozen=True)
-class Tokens:
-    ids: NDArray[np.int32]
-    # True where that token is a target. The first never is: nothing predicts it.
-    trained: NDArray[np.bool_]
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def part(self, start: int, stop: int) -> "Tokens":
-        trained = self.trained[start:stop].copy()
-        trained[:1] = False
-        return Tokens(self.ids[start:stop], trained)
+    spans: Sequence[Span] = ()
+    # A template writes its own start token, and a passage that goes on from another has none.
+    needs_start: bool = False
+    continues: bool = False
+    # Whether it may be split anywhere, as a text may and a chat may not.
+    is_text: bool = False
+    is_chat: bool = False
+    notes: Collection[str] = ()
+    # In place of the text, for a row that came as ids.
+    tokens: Tokens | None = None
 
 
 class Encoder:
+    """`render` is Python's work, and `encode` the tokenizer's, which may go on beside it."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._added_ids = tokenizer.added_ids()
+        self._tokenizer, self._added_ids = tokenizer, tokenizer.added_ids()
         self._end_of_text = tokenizer.end_of_text()
-        self._end_of_turn = tokenizer.end_of_turn() if tokenizer.chat_template else None
-        if tokenizer.chat_template and not self._end_of_turn:
-            after = tokenizer.template().text_after_reply().strip()
-            fix = f" To end every reply with {after!r}, make it a token with model.add_tokens."
-            warn(
-                f"The chat template follows a reply with {repr(after) if after else 'nothing'}, "
-                f"not with a special token. So {self._end_of_text} is put after each chat's last "
-                f"reply, and earlier replies get no end.{fix if after else ''}"
-            )
-        self._ends = [end for end in (self._end_of_turn, self._end_of_text) if end]
-        self._end_pattern = re.compile(rf"\s*(?:{'|'.join(map(re.escape, self._ends))})")
+        self._chats = tokenizer.chats() if tokenizer.chat_template else None
+        end_of_turn = self._chats and self._chats[1].end_of_turn
+        self._ends = tuple(end for end in (end_of_turn, self._end_of_text) if end)
+        self._last_id = 0
 
-    def render(self, example: Example) -> Rendered:
-        if isinstance(example, str):
-            return self._render_plain("", example)
-        if not isinstance(example, Pair):
-            return self._render_chat(example)
-        if not self._tokenizer.chat_template:
-            return self._render_plain(example.prompt, example.completion)
-        reply = Message("assistant", example.completion, trained=True)
-        return self._render_chat((Message("user", example.prompt), reply))
+    def render(self, example: Example) -> list[Rendered]:
+        if isinstance(example, Tokens):
+            return [Rendered("", is_text=bool(example.trained[1:].all()), tokens=example)]
+        if isinstance(example, Chat):
+            return [self._render_chat(example)]
+        if isinstance(example, Pair):
+            return [self._render_pair(example)]
+        if len(example.text) > 2 * LONGEST_PASSAGE:
+            return [*map(self._render_text, passages(io.StringIO(example.text, newline="")))]
+        return [self._render_text(example)]
 
-    def _render_plain(self, prompt: str, reply: str) -> Rendered:
-        text = prompt + self._without_end(reply)
+    def _render_text(self, passage: Passage) -> Rendered:
+        text, is_first, is_last = passage
+        text = self._without_end(text) if is_last else text
+        if is_first and is_last and not text.strip():
+            return Rendered(text, needs_start=True, is_text=True)
+        text += self._end_of_text * is_last
+        return Rendered(text, [(0, len(text))], is_first, not is_first, is_text=True)
+
+    def _render_pair(self, pair: Pair) -> Rendered:
+        if self._chats:
+            reply = Message("assistant", pair.completion, trained=True)
+            return self._render_chat(Chat((Message("user", pair.prompt), reply)))
+        prompt = pair.prompt + pair.separator
+        text = prompt + self._without_end(pair.completion)
         if not text.strip():
-            return Rendered(text, [])
+            return Rendered(text, needs_start=True)
         text += self._end_of_text
-        return Rendered(text, [(len(prompt), len(text))])
+        return Rendered(text, [(len(prompt), len(text))], needs_start=True)
 
     def _render_chat(self, chat: Chat) -> Rendered:
-        chat = tuple(
-            replace(turn, content=self._without_end(turn.content)) if turn.trained else turn
-            for turn in chat
-        )
-        text, replies = self._tokenizer.template().render_with_replies(chat)
-        spans = []
-        for index, (start, stop) in enumerate(replies):
-            if end := self._end_pattern.match(text, stop):
-                stop = end.end()
-            elif index == len(replies) - 1:
-                text = text[:stop] + self._end_of_text
-                stop = len(text)
-            spans.append((start, stop))
-        return Rendered(text, spans, from_template=True)
+        if any(turn.content.rstrip().endswith(self._ends) for turn in chat.messages):
+            messages = (
+                turn._replace(content=self._without_end(turn.content)) if turn.trained else turn
+                for turn in chat.messages
+            )
+            chat = chat._replace(messages=tuple(messages))
+        found = Rendering(chat, *self._chats or self._tokenizer.chats())
+        text, spans = found.text, found.spans
+        if found.is_open:
+            text = text[: spans[-1][1]] + self._end_of_text
+            spans[-1] = spans[-1][0], len(text)
+        return Rendered(text, spans, is_chat=True, notes=found.notes)
 
     def _without_end(self, text: str) -> str:
         """Removes end tokens that the data brought, so that the example gets exactly one."""
@@ -97,33 +96,37 @@ class Encoder:
             text = text.rstrip().removesuffix(end)
         return text
 
-    def tokenize(self, examples: Sequence[Rendered]) -> list[Tokens]:
-        encoded = self._tokenizer.encode_with_offsets([example.text for example in examples])
-        return [
-            self._mark(example, ids, offsets)
-            for example, (ids, offsets) in zip(examples, encoded, strict=True)
-        ]
+    def encode(self, examples: Sequence[Rendered]) -> list[Any]:
+        return self._tokenizer.encode_many([example.text for example in examples])
 
-    def _mark(self, example: Rendered, ids: list[int], offsets: list[Span]) -> Tokens:
-        starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
-        trained = np.zeros(len(ids), bool)
+    def mark(self, example: Rendered, encoding: Any) -> Tokens:
+        """Takes examples in their order: a passage begins with the last token of the one before."""
+        if example.tokens is not None:
+            return example.tokens
+        own = ids = encoding.ids
+        if example.needs_start:
+            ids = self._tokenizer.with_start(own)
+        elif example.continues:
+            ids = [self._last_id, *own]
+        trained, shift = np.zeros(len(ids), bool), len(ids) - len(own)
+        covered, indices = encoding.token_to_chars, range(len(own))
         for start, stop in example.spans:
-            inside = (stops > start) & (starts < stop)
+            first = bisect.bisect_right(indices, start, key=lambda index: covered(index)[1])
+            end = bisect.bisect_left(indices, stop, first, key=lambda index: covered(index)[0])
             # A role marker that swallows the reply's leading space is still the prompt's.
-            for index in np.flatnonzero(inside & (starts < start)):
-                inside[index] = ids[index] not in self._added_ids or stops[index] >= stop
-            trained |= inside
-        if not example.from_template:
-            ids = self._tokenizer.with_start(ids)
-            trained = np.pad(trained, (len(ids) - len(trained), 0))
-        return Tokens(np.array(ids, np.int32), trained).part(0, len(ids))
+            if first + 1 < end and own[first] in self._added_ids and covered(first)[0] < start:
+                first += 1
+            trained[shift + first : shift + end] = True
+        trained[:1], self._last_id = False, ids[-1] if ids else 0
+        return Tokens(np.array(ids, np.int32), trained)
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str | Chat) -> list[int]:
-    """The ids that come before a reply, as they do in training."""
+    """The ids that ask for a reply."""
     if isinstance(prompt, str):
         if not tokenizer.chat_template:
             return tokenizer.encode(prompt)
-        prompt = (Message("user", prompt),)
-    text = tokenizer.template().render(prompt, add_generation_prompt=True)
-    return tokenizer.encode_with_offsets([text])[0][0]
+        prompt = Chat((Message("user", prompt),))
+    template, _ = tokenizer.chats()
+    text = template.render(template.fitted(prompt), prompting=True)
+    return list(tokenizer.encode_many([text])[0].ids)

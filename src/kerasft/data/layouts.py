@@ -1,164 +1,165 @@
-"""Recognises which columns hold the examples, and checks each row against that layout."""
+"""Recognises which columns hold the examples."""
 
-import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kerasft.data.readers import BadRowError, Row
 from kerasft.errors import InputError, suggest
 
-_LAYOUTS = (("messages",), ("prompt", "completion"), ("text",))
-_ROLES = ("system", "user", "assistant", "tool")
-# A template would be given these by transformers. Leaving them out would train on other text.
-_UNSUPPORTED = (
-    *("tools", "tool_calls", "function_call", "documents"),
-    *("reasoning_content", "thinking", "chat_template_kwargs"),
+_MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+_PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input", "inputs")
+_COMPLETIONS = ("completion", "response", "answer", "output", "solution", "target", "targets")
+# The columns that each layout needs, by their other spellings.
+_NEEDED: tuple[dict[str, Sequence[str]], ...] = (
+    {"messages": _MESSAGES},
+    {"prompt": _PROMPTS, "completion": _COMPLETIONS},
+    {"text": ("text",)},
+    {"input_ids": ("input_ids", "token_ids")},
 )
-
-
-@dataclass(frozen=True)
-class Message:
-    role: str
-    content: str
-    trained: bool = False
-
-
-@dataclass(frozen=True)
-class Pair:
-    prompt: str
-    completion: str
-
-
-Chat = tuple[Message, ...]
-Example = Chat | Pair | str
+_FOR_CHATS: dict[str, Sequence[str]] = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "documents": ("documents",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+}
+# The columns that it takes if they are there, by the first that it needs.
+_OPTIONAL: dict[str, dict[str, Sequence[str]]] = {
+    "messages": _FOR_CHATS,
+    "prompt": _FOR_CHATS
+    | {
+        "input": ("input", "context"),
+        "history": ("history",),
+        "reasoning": ("reasoning_content", "thinking"),
+    },
+    "text": {},
+    "input_ids": {
+        "labels": ("labels",),
+        "mask": ("completion_mask", "assistant_masks", "loss_mask", "trained"),
+        "attention_mask": ("attention_mask",),
+    },
+}
+_EXPECTED = "messages, or prompt and completion, or text, or input_ids"
 
 
 @dataclass(frozen=True)
 class Layout:
-    # From the name in the layout, such as "prompt", to the column that holds it.
-    columns: Mapping[str, str]
+    name: str
+    # Each from a name in the layout, such as "prompt", to the column that holds it.
+    needed: Mapping[str, str]
+    optional: Mapping[str, str]
 
-    def __str__(self) -> str:
-        return "/".join(self.columns)
-
-    def example(self, row: Row) -> Example:
-        if row.fault:
-            raise BadRowError(row.fault)
-        for column in self.columns.values():
-            if column not in row.fields:
-                raise BadRowError(
-                    f'there is no "{column}".\nThis row has: {_listed(row)}; the others are {self}.'
-                )
-        values = [(row.fields[column], column) for column in self.columns.values()]
-        if "text" in self.columns:
-            return _text(*values[0])
-        _refuse_unsupported(row.fields, "")
-        if "messages" in self.columns:
-            return parse_chat(*values[0])
-        prompt, completion = (values[list(self.columns).index(name)] for name in _LAYOUTS[1])
-        if isinstance(prompt[0], list):
-            context = [Message(turn.role, turn.content) for turn in parse_chat(*prompt)]
-            if isinstance(completion[0], list):
-                return (*context, *parse_chat(*completion))
-            return (*context, Message("assistant", _text(*completion), trained=True))
-        return Pair(_text(*prompt), _text(*completion))
+    @property
+    def flag(self) -> str:
+        return ",".join(f"{name}={column}" for name, column in self.needed.items())
 
 
-def recognise(rows: Sequence[Row], columns: Mapping[str, str] | None) -> Layout:
-    """Finds the layout from the first rows of a source, or checks the one that was given."""
-    readable = [row for row in rows if not row.fault]
-    if not readable:
-        raise InputError(f"{rows[0].place}: {rows[0].fault}")
+def check_columns(columns: Mapping[str, str]) -> None:
+    if not any(columns.keys() <= {*n, *_OPTIONAL[next(iter(n))]} for n in _named(columns)):
+        raise InputError(
+            f"columns must name {_EXPECTED}, as in prompt=question,completion=answer. "
+            f"Received: {', '.join(columns)}."
+        )
+    if len(set(columns.values())) < len(columns):
+        raise InputError(f"Each name needs a column of its own. Received: {dict(columns)}.")
+
+
+def _named(columns: Mapping[str, str]) -> list[dict[str, Sequence[str]]]:
+    return [needed for needed in _NEEDED if needed.keys() & columns.keys()]
+
+
+def candidates(row: Mapping[Any, Any], columns: Mapping[str, str] | None) -> list[Layout]:
+    """The layouts that a row could have: that of `columns` if it has those, else any."""
     if columns:
-        return _given(readable, columns)
-    for row in readable:
-        found = [names for names in _LAYOUTS if all(row.fields.get(n) is not None for n in names)]
-        if len(found) > 1:
-            choices = " or ".join(f"--columns {','.join(f'{n}={n}' for n in f)}" for f in found)
-            raise InputError(
-                f"{row.place}: the columns ({_listed(row)}) fit more than one layout.\n"
-                f"Choose with {choices}."
-            )
-        if found:
-            return Layout({name: name for name in found[0]})
-    row = readable[0]
-    first, *rest = [*row.fields] or ["COLUMN"]
-    guess = f"prompt={first},completion={rest[0]}" if rest else f"text={first}"
-    if isinstance(row.fields.get(first), list):
-        guess = f"messages={first}"
-    raise InputError(
-        f"{row.place}: expected messages, or prompt and completion, or text. "
-        f"The columns are: {_listed(row)}.\nSay which is which, as in --columns {guess}."
+        needed = {name: (name,) for name in _named(columns)[0]}
+        wanted = needed | {name: (column,) for name, column in columns.items()}
+        found = {name: _matching(row, spellings) for name, spellings in wanted.items()}
+        if not all(found.values()):
+            return []
+        chosen = {name: matches[0] for name, matches in found.items()}
+        return [_layout(row, {name: chosen.pop(name) for name in needed}, chosen, guess=False)]
+    fitting = []
+    for spellings in _NEEDED:
+        choices: list[dict[str, str]] = [{}]
+        for name, names in spellings.items():
+            matches = _matching(row, names)
+            if name == "prompt" and len(matches) > 1:  # Beside another, `input` is Alpaca's.
+                matches = [column for column in matches if _simple(column) != "input"]
+            choices = [each | {name: column} for each in choices for column in matches]
+        fitting += [_layout(row, each, {}, guess=True) for each in choices]
+    filled = [f for f in fitting if all(row[c] is not None for c in f.needed.values())] or fitting
+    # Data sets often keep a chat's first prompt and reply in columns beside it.
+    usual = [f for f in filled if all(name == _simple(c) for name, c in f.needed.items())]
+    is_settled = len(usual) == 1 and usual[0].needed.keys() & {"messages", "prompt"}
+    return usual if is_settled else filled
+
+
+def _layout(
+    row: Mapping[Any, Any], needed: dict[str, str], given: Mapping[str, str], guess: bool
+) -> Layout:
+    first, optional = next(iter(needed)), {}
+    taken = {*needed.values(), *given.values()}
+    for name, spellings in _OPTIONAL[first].items():
+        column = next((c for c in _matching(row, spellings) if c not in taken), spellings[0])
+        # A prompt that is called one, or is chosen by hand, is whole without an input.
+        is_whole = name in ("input", "history") and (not guess or _simple(needed[first]) == first)
+        if column not in taken and not is_whole:
+            optional[name] = column
+    optional |= given
+    name = "/".join(map(str, needed.values()))
+    if first == "messages":
+        name = "ShareGPT" if re.search(r"['\"]from['\"]:", repr(row[needed[first]])[:99]) else first
+    elif first != "prompt":
+        name = "text" if first == "text" else "token ids"
+    elif guess and _simple(needed[first]) == "instruction":
+        name = "Alpaca"
+    return Layout(name, needed, optional)
+
+
+def _matching(row: Iterable[Any], spellings: Sequence[str]) -> list[str]:
+    """Case and spaces do not matter. A column that is spelled exactly comes first."""
+    simple = set(map(_simple, spellings))
+    found = (column for column in row if _simple(column) in simple)
+    return sorted(found, key=lambda column: column not in spellings)
+
+
+def _simple(column: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(column).strip().lower())
+
+
+def ambiguous(place: str, row: Mapping[Any, Any], found: Sequence[Layout]) -> InputError:
+    choices = " or ".join(f"--columns {layout.flag}" for layout in found)
+    if any(layout.name == "Alpaca" and layout.optional.get("input") in row for layout in found):
+        alpaca = next(layout for layout in found if layout.name == "Alpaca")
+        choices = choices.replace(alpaca.flag, f"{alpaca.flag},input={alpaca.optional['input']}")
+    return InputError(
+        f"{place}: the columns ({listed(row)}) fit more than one layout.\nChoose with {choices}."
     )
 
 
-def _given(rows: Sequence[Row], columns: Mapping[str, str]) -> Layout:
-    names = next((names for names in _LAYOUTS if set(columns) <= set(names)), None)
-    if names is None:
-        raise InputError(
-            "columns must name messages, or prompt and completion, or text, as in "
-            f"prompt=question,completion=answer. Received: {', '.join(columns)}."
+def unrecognised(
+    place: str, row: Mapping[Any, Any], columns: Mapping[str, str] | None
+) -> InputError:
+    if columns:
+        wanted = ({name: name for name in _named(columns)[0]} | dict(columns)).values()
+        missing = next(column for column in wanted if not _matching(row, [column]))
+        return InputError(
+            f'{place}: there is no column "{missing}". The columns are: {listed(row)}.'
+            f"{suggest(missing, map(str, row))}"
         )
-    layout = Layout({name: columns.get(name, name) for name in names})
-    if len(set(layout.columns.values())) < len(names):
-        raise InputError(f"prompt and completion must be two columns. Received: {dict(columns)}.")
-    for column in layout.columns.values():
-        if not any(column in row.fields for row in rows):
-            raise InputError(
-                f'{rows[0].place}: there is no column "{column}". The columns are: '
-                f"{_listed(rows[0])}.{suggest(column, map(str, rows[0].fields))}"
-            )
-    return layout
+    lists = [column for column, value in row.items() if isinstance(value, list)]
+    texts = [column for column, value in row.items() if isinstance(value, str)] or [*row]
+    first, *rest = [column for column in texts if _simple(column) != "id"] or ["COLUMN"]
+    guess = f"prompt={first},completion={rest[0]}" if rest else f"text={first}"
+    if lists and row[lists[0]] and isinstance(row[lists[0]][0], Mapping):
+        guess = f"messages={lists[0]}"
+    guess = f"'{guess}'" if re.search(r"[^\w=,.-]", guess) and "'" not in guess else guess
+    return InputError(
+        f"{place}: expected {_EXPECTED}. The columns are: {listed(row)}.\n"
+        f"Say which is which, as in --columns {guess}."
+    )
 
 
-def parse_chat(value: object, field: str) -> Chat:
-    if not isinstance(value, list | tuple) or not value:
-        raise BadRowError(f"{field} is {_shown(value)}.\nExpected a list of messages.")
-    return tuple(_message(turn, f"{field}[{index}]") for index, turn in enumerate(value))
-
-
-def _message(value: object, field: str) -> Message:
-    if not isinstance(value, Mapping) or "role" not in value:
-        raise BadRowError(f"{field} is {_shown(value)}.\nExpected an object with role and content.")
-    role, weight = value["role"], value.get("weight")
-    if role not in _ROLES:
-        raise BadRowError(
-            f"{field}.role is {_shown(role)}.\nExpected system, user, assistant or tool."
-        )
-    if weight not in (None, 0, 1):
-        raise BadRowError(f"{field}.weight is {_shown(weight)}.\nExpected 0 or 1.")
-    _refuse_unsupported(value, f"{field}.")
-    content = _text(value.get("content"), f"{field}.content")
-    return Message(role, content, trained=role == "assistant" and weight != 0)
-
-
-def _refuse_unsupported(fields: Mapping[str, Any], prefix: str) -> None:
-    for key in _UNSUPPORTED:
-        if fields.get(key):
-            raise BadRowError(
-                f"{prefix}{key} is set.\nkerasft renders role and content only: "
-                "write it into the content."
-            )
-
-
-def _text(value: object, field: str) -> str:
-    if not isinstance(value, str):
-        raise BadRowError(f"{field} is {_shown(value)}.\nExpected a string.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise BadRowError(
-            f"{field} holds {value[error.start]!a}, which is half of a character.\n"
-            "Expected valid Unicode."
-        ) from None
-    return value
-
-
-def _shown(value: object) -> str:
-    text = json.dumps(value, default=repr)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def _listed(row: Row) -> str:
-    return ", ".join(map(str, row.fields)) or "none"
+def listed(row: Iterable[Any]) -> str:
+    names = [str(column)[:40] for column in row]
+    return ", ".join(names[:30] + ["..."] * (len(names) > 30)) or "none"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kerasft.data.encoding import Tokens
+from kerasft.data.store import Tokens
 
 Batch = dict[str, NDArray[Any]]
 

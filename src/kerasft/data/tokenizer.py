@@ -1,5 +1,7 @@
 """A model's tokenizer with its special tokens and chat template, read from transformers' files."""
 
+import datetime
+import hashlib
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,7 +10,8 @@ from typing import Any
 
 import tokenizers
 
-from kerasft.data.templates import Span, Template
+from kerasft.data.chats.edges import Edges
+from kerasft.data.chats.template import Template
 from kerasft.errors import InputError
 from kerasft.files import read_json, read_text, write_text
 
@@ -16,6 +19,9 @@ _SPECIAL = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MATCHING = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # Not used here, but kept for whoever uses the export.
 _SIDES = ("padding_side", "truncation_side")
+_DEFAULT_TEMPLATE = Path(__file__).parent / "chats" / "default.jinja"
+# One date for the whole process, so that a template gives the same ids across midnight.
+_TODAY = datetime.date.today()
 
 
 class Tokenizer:
@@ -24,6 +30,7 @@ class Tokenizer:
     Attributes:
         chat_template: The Jinja source, or `None`. Set it before loading data, and training,
             generation and the export all follow.
+        date: The day that a template is told it is. A resumed run keeps its own.
         context_length: The positions that the model was made for, if known.
 
     Example:
@@ -38,7 +45,10 @@ class Tokenizer:
         chat_template: str | None = None,
         context_length: int | None = None,
     ) -> None:
-        self.chat_template = chat_template
+        self.chat_template, self.date = chat_template, _TODAY
+        # What messages call a template, by its source.
+        self._template_names = {chat_template: "The model's chat template"}
+        self._chats: tuple[object, tuple[Template, Edges]] | None = None
         self.context_length = context_length
         self._special_tokens = dict(special_tokens)
         self._sides: dict[str, str] = {}
@@ -158,13 +168,21 @@ class Tokenizer:
         has_start = token_ids[: len(self._start_ids)] == self._start_ids
         return token_ids if has_start else self._start_ids + token_ids
 
-    def encode_with_offsets(self, texts: Sequence[str]) -> list[tuple[list[int], list[Span]]]:
-        """The ids of each text with nothing added, and the characters that each id covers."""
-        return [(found.ids, found.offsets) for found in self._backend.encode_batch(list(texts))]
+    def encode_many(self, texts: list[str]) -> list[Any]:
+        """The library's encodings, with nothing added. It uses every core, and frees the GIL."""
+        return self._backend.encode_batch(texts)
 
-    def add_tokens(self, tokens: Sequence[str]) -> None:
+    def identity(self) -> list[Any]:
+        """Changes whenever the ids of any example would."""
+        digest = hashlib.sha256(self._backend.to_str().encode()).hexdigest()
+        date = self.shows_date and str(self.date)
+        return [digest, self._start_ids, self._special_tokens, self.chat_template, date]
+
+    def add_tokens(self, tokens: Sequence[str]) -> list[int]:
+        """Gives their ids, whether or not they are new."""
         listed = self._added_tokens()
         self._backend.add_special_tokens([token for token in tokens if token not in listed])
+        return [self._backend.token_to_id(token) for token in tokens]
 
     def added_ids(self) -> set[int]:
         return set(self._added_tokens().values())
@@ -173,14 +191,35 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         return {token.content: token_id for token_id, token in added.items()}
 
-    def template(self) -> Template:
+    def use_template(self, source: str | None, name: str) -> None:
+        self.chat_template, self._template_names[source] = source, name
+
+    def use_default_template(self) -> None:
+        start = self.decode(self._start_ids) if self._start_ids else ""
+        start = start and f"{{{{ {json.dumps(start, ensure_ascii=False)} -}}}}\n"
+        self.use_template(start + read_text(_DEFAULT_TEMPLATE), "The default chat template")
+
+    @property
+    def template_name(self) -> str:
+        return self._template_names.get(self.chat_template, "The chat template")
+
+    @property
+    def shows_date(self) -> bool:
+        return "strftime_now" in (self.chat_template or "")
+
+    def chats(self) -> tuple[Template, Edges]:
         if not self.chat_template:
             raise InputError(
                 "This model has no chat template, so it cannot take messages. Give one with "
-                "--chat-template FILE (in Python, set model.tokenizer.chat_template), or use "
-                "prompt/completion or text rows."
+                "--chat-template FILE or --chat-template default (in Python, set "
+                "model.tokenizer.chat_template), or use prompt/completion or text rows."
             )
-        return Template(self.chat_template, self._special_tokens)
+        special, tokens = self._special_tokens, self._added_tokens()
+        key = self.chat_template, self.date, len(tokens)
+        if not self._chats or self._chats[0] != key:
+            template = Template(self.chat_template, self.template_name, special, self.date)
+            self._chats = key, (template, Edges(template, tokens, special.get("eos_token", "")))
+        return self._chats[1]
 
     def end_of_text(self) -> str:
         if "eos_token" not in self._special_tokens:
@@ -190,16 +229,11 @@ class Tokenizer:
             )
         return self._special_tokens["eos_token"]
 
-    def end_of_turn(self) -> str | None:
-        """The special token with which the chat template ends a reply, if it writes one."""
-        after = self.template().text_after_reply().lstrip()
-        return max(filter(after.startswith, self._added_tokens()), key=len, default=None)
-
     def end_ids(self) -> list[int]:
         """The tokens that examples end with, and that therefore stop generation."""
         tokens = [self._special_tokens.get("eos_token")]
         if self.chat_template:
-            tokens.append(self.end_of_turn())
+            tokens.append(self.chats()[1].end_of_turn)
         return [self._backend.token_to_id(token) for token in dict.fromkeys(tokens) if token]
 
 

@@ -17,6 +17,7 @@ from kerasft.formats.tensor_files import Stored
 
 ADAPTER_PREFIX = "base_model.model."
 _SUFFIXES = {"bias": "bias", "lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
+_SUFFIXES["lora_rows"] = "token_adapter.trainable_tokens_delta"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Named:
         if is_adapter:
             pattern = ADAPTER_PREFIX + pattern
         blocks = weight.shape[0] if weight.axes[0] == "layers" else 1
-        transposed = is_adapter or (kind == "kernel" and not family.stores_inputs_first)
+        transposed = kind in ("lora_a", "lora_b") or (
+            kind == "kernel" and not family.stores_inputs_first
+        )
         return cls(weight, [pattern.format(index) for index in range(blocks)], transposed)
 
     @property
@@ -117,3 +120,13 @@ def by_full_name(stored: Mapping[str, Stored], family: Family, tied: bool) -> di
                 f"from {embedding}. Set it to false to use both."
             )
     return tensors
+
+
+def with_token_rows(
+    weights: Sequence[Weight], stored: Mapping[str, Stored], family: Family
+) -> tuple[list[Weight], dict[str, Stored]]:
+    """PEFT may have trained rows of an untied embedding alone, and repeats a tied one's."""
+    head = f"{ADAPTER_PREFIX}{family.modules['head']}.{_SUFFIXES['lora_rows']}"
+    is_untied = any(weight.key == "head/lora_rows" for weight in weights)
+    kept = [weight for weight in weights if weight.key != "head/lora_rows" or head in stored]
+    return kept, {name: tensor for name, tensor in stored.items() if name != head or is_untied}

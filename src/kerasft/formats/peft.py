@@ -14,13 +14,14 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model"
 # The folder inside an adapter's own that holds its base, if no other copy of that exists.
 BASE = "base"
+_TOKENS = "trainable_token_indices"
 
 # Options that are read, or that change nothing once an adapter is trained. Any other must be off.
 _HARMLESS = {
     *("r", "lora_alpha", "lora_dropout", "target_modules", "exclude_modules", "fan_in_fan_out"),
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping"),
     *("peft_version", "megatron_core", "qalora_group_size", "layers_pattern", "runtime_config"),
-    *("eva_config", "ensure_weight_tying"),
+    *("eva_config", "ensure_weight_tying", "trainable_token_indices"),
 }
 _ALLOWED: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
@@ -34,6 +35,8 @@ def check_options(config: Mapping[str, Any], source: Source) -> None:
     for name, value in config.items():
         if name not in _HARMLESS and (value not in _ALLOWED[name] if name in _ALLOWED else value):
             _refuse(source, name, value)
+    if isinstance(ids := config.get(_TOKENS), dict) and len(set(map(tuple, ids.values()))) > 1:
+        _refuse(source, _TOKENS, ids)
     if config.get("layers_to_transform") is not None:
         _refuse(source, "layers_to_transform", config["layers_to_transform"])
 
@@ -50,11 +53,16 @@ def read_lora(config: Mapping[str, Any], tensor_names: Iterable[str]) -> Lora:
     found = (re.search(r"(\w+\.\w+)\.lora_A\.weight$", name) for name in tensor_names)
     targets = tuple(sorted({match[1] for match in found if match}))
     rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
-    return Lora(rank, alpha, config.get("lora_dropout") or 0.0, targets)
+    ids = config.get(_TOKENS) or ()
+    ids = next(iter(ids.values())) if isinstance(ids, dict) else ids
+    return Lora(rank, alpha, config.get("lora_dropout") or 0.0, targets, tuple(ids))
 
 
-def adapter_config(lora: Lora, family: Family, base: Source) -> dict[str, Any]:
-    return {
+def adapter_config(lora: Lora, family: Family, base: Source, tied: bool) -> dict[str, Any]:
+    tables = (family.modules[path].rpartition(".")[2] for path in ("token_embedding", "head"))
+    ids = list(lora.token_ids)
+    rows = {_TOKENS: ids if tied else dict.fromkeys(tables, ids)} if ids else {}
+    return rows | {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name,

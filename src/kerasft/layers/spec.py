@@ -1,7 +1,7 @@
 """Everything that decides a decoder's maths."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from kerasft.errors import InputError, require_at_least
 
@@ -64,6 +64,8 @@ class Lora:
     dropout: float
     # Projections by their names in transformers, such as `q_proj`.
     target_modules: tuple[str, ...]
+    # The tokens whose rows in the embedding and the head train too.
+    token_ids: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.rank, int) or self.rank < 1:
@@ -78,3 +80,7 @@ class Lora:
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
+
+    def as_json(self) -> dict[str, Any]:
+        """Stored runs are compared by this, so what they lack is left out while it is unused."""
+        return {name: value for name, value in asdict(self).items() if value != ()}

@@ -48,6 +48,8 @@ class Backbone(keras.Model):
         # Whether `fit` may change the mesh, and whether it refuses a step that will not fit.
         self.mesh_is_automatic, self.check_memory = False, True
         self.lora: Lora | None = None
+        # Tokens whose rows an adapter is to train, once there is one.
+        self._added_ids: tuple[int, ...] = ()
         root, tokens = Place("", self.variable_dtype), ("vocabulary", spec.vocabulary_size)
         with self.distribution.scope():
             self.token_embedding = Embedding(root / "token_embedding", tokens, spec.width)
@@ -63,8 +65,8 @@ class Backbone(keras.Model):
         self._infer = jax.jit(self._outputs, static_argnames="logits")
         self.built = True
 
-    def head_weight(self) -> Weight:
-        return (self.token_embedding if self.spec.tied_head else self.head).table
+    def head_layer(self) -> Embedding:
+        return self.token_embedding if self.spec.tied_head else self.head
 
     def base_weights(self) -> list[Weight]:
         return [weight for weight in self.weights if not weight.name.startswith("lora_")]
@@ -118,6 +120,22 @@ class Backbone(keras.Model):
             for path in self.family.lora_paths(lora.target_modules):
                 functools.reduce(getattr, path.split("/"), self).add_lora(lora, seed)
         self.lora = lora
+        self.train_tokens(self._added_ids)
+
+    def restore_lora(self, stored: Mapping[str, Any]) -> None:
+        """Takes what `Lora.as_json` gave."""
+        self.enable_lora(**{name: value for name, value in stored.items() if name != "token_ids"})
+        self.train_tokens(stored.get("token_ids", ()))
+
+    def train_tokens(self, ids: Sequence[int]) -> None:
+        """Keeps LoRA from freezing these tokens' rows."""
+        if not self.lora:
+            self._added_ids += tuple(ids)
+        elif new := tuple(i for i in dict.fromkeys(ids) if i not in self.lora.token_ids):
+            with self.distribution.scope():
+                for layer in dict.fromkeys([self.token_embedding, self.head_layer()]):
+                    layer.train_rows(new)
+            self.lora = replace(self.lora, token_ids=self.lora.token_ids + new)
 
     def grow_vocabulary(self, size: int) -> None:
         """Adds rows at the mean of the old ones, which disturbs the old predictions least."""
@@ -159,8 +177,14 @@ class Backbone(keras.Model):
         return self.decode(scope, ids, positions, attend, keep_products=keep_products)[0]
 
     def logits(self, scope: Scope, hidden: Array) -> Array:
-        head = scope.read(self.head_weight())
-        return jnp.einsum("...w,vw->...v", hidden, head, preferred_element_type=jnp.float32)
+        def against(table: Array) -> Array:
+            return jnp.einsum("...w,vw->...v", hidden, table, preferred_element_type=jnp.float32)
+
+        head = self.head_layer()
+        logits, rows = against(scope.read(head.table)), head.own_rows(scope)
+        return (
+            logits if rows is None else logits.at[..., jnp.array(head.row_ids)].set(against(rows))
+        )
 
     def _outputs(self, values: Values, x: Any, logits: bool) -> Array:
         rows, scope = inputs.as_rows(x, self.spec), self.scope(values)

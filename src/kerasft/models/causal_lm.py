@@ -1,8 +1,7 @@
 """The public model: loading, adapters, generation and export."""
 
-import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,7 +21,6 @@ from kerasft.models.export import Exporter
 from kerasft.models.generation import Generator, Sampling
 from kerasft.models.prompts import read_prompts, read_stop_ids
 from kerasft.models.trainer import Trainer
-from kerasft.notices import warn
 
 FORMAT_VERSION = 1
 
@@ -116,16 +114,18 @@ class CausalLM(Trainer):
     def add_tokens(self, tokens: Sequence[str]) -> None:
         """Adds special tokens to the tokenizer, and rows for them to the embedding and the head.
 
+        Those rows train under LoRA too, and are exported with the adapter.
+
         Example:
             model.add_tokens(["<|input|>", "<|response|>"])
         """
-        if self.tokenizer is None or isinstance(tokens, str):
+        is_list = not isinstance(tokens, str) and all(isinstance(t, str) and t for t in tokens)
+        if self.tokenizer is None or not is_list:
             raise InputError("add_tokens needs a list of strings, and a model with a tokenizer.")
-        self.tokenizer.add_tokens(tokens)
+        ids = self.tokenizer.add_tokens(tokens)
         if self.tokenizer.vocabulary_size > self.backbone.spec.vocabulary_size:
             self.backbone.grow_vocabulary(self.tokenizer.vocabulary_size)
-        if self.backbone.lora:
-            warn("Under LoRA the embedding is frozen, so the new tokens' rows will not train.")
+        self.backbone.train_tokens(ids)
 
     def generate(
         self,
@@ -139,6 +139,7 @@ class CausalLM(Trainer):
         seed: int | None = None,
         stop_token_ids: Sequence[int] | Literal["auto"] | None = "auto",
         batch_size: int = 16,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Any:
         """Gives the reply to a prompt, without the prompt; for a list of prompts, a list.
 
@@ -151,13 +152,14 @@ class CausalLM(Trainer):
                 afresh on each call, or alike for one `seed`.
             stop_token_ids: By default the model's end tokens. `None` never stops early.
             batch_size: The most prompts decoded at once.
+            tools: Their JSON schemas, for the chat template, as in the data.
 
         Example:
             model.generate([{"role": "user", "content": "Hello"}], max_new_tokens=64)
         """
         require_at_least("batch_size", batch_size, 1)
         spec, sampling = self.backbone.spec, Sampling(temperature, top_k, top_p, seed)
-        read, is_batch = read_prompts(prompts, self.tokenizer, spec)
+        read, is_batch = read_prompts(prompts, self.tokenizer, spec, tools)
         limits = [prompt.limit(spec, max_new_tokens, max_length) for prompt in read]
         stop_ids = read_stop_ids(stop_token_ids, self._exporter().stop_ids)
         with budget.explaining(lambda: None, "Lower batch_size or max_new_tokens."):
@@ -219,7 +221,7 @@ class CausalLM(Trainer):
             "name": self.name,
             "dtype": self.dtype_policy.name,
             "origin": self.origin.as_json() | {"config": self._exporter().config()},
-            "lora": lora and dataclasses.asdict(lora),
+            "lora": lora and lora.as_json(),
             "frozen": [weight.key for weight in self.non_trainable_weights],
             "float32": [weight.key for weight in self.weights if weight.dtype == "float32"],
         }
@@ -232,7 +234,7 @@ class CausalLM(Trainer):
         origin = origins.Origin.from_json(config["origin"])
         backbone = placement.new_backbone(origin.config, config["dtype"], check_memory=True)
         if config["lora"]:
-            backbone.enable_lora(**config["lora"])
+            backbone.restore_lora(config["lora"])
         for weight in backbone.weights:
             weight.trainable = weight.key not in config["frozen"]
             if weight.key in config["float32"]:

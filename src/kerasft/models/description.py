@@ -1,6 +1,5 @@
 """A model and its training as plain JSON: to load it again, and to tell one run from another."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from kerasft.data.dataset import Dataset
 from kerasft.errors import differences
 from kerasft.models.export import Exporter
 
+DATE = "tokenizer.date"
 RATE = "optimizer's learning_rate"
 SCHEDULE_STEPS = "schedule's steps"
 
@@ -21,7 +21,7 @@ def of_model(model: keras.Model) -> dict[str, Any]:
     return {
         "origin": model.origin.as_json() | {"config": _config(model)},
         "dtype": model.dtype_policy.name,
-        "lora": lora and dataclasses.asdict(lora),
+        "lora": lora and lora.as_json(),
         "trainable": [weight.key for weight in model.trainable_weights],
     }
 
@@ -38,12 +38,13 @@ def of_run(model: keras.Model, data: Dataset) -> dict[str, Any]:
         optimizer["learning_rate"] = rate["class_name"]
     run = {
         "data (examples, batches and seed)": data.fingerprint,
+        DATE: data.corpus.date and str(data.corpus.date),
         "rows per step": data.shape[0] * data.shape[1],
         "max_length": data.max_length,
         "starting weights": model.origin.fingerprint,
         **{f"config's {name}": value for name, value in _config(model).items()},
         "dtype": model.dtype_policy.name,
-        "lora": lora and dataclasses.asdict(lora),
+        "lora": lora and lora.as_json(),
         "trainable weights": sorted(weight.key for weight in model.trainable_weights),
         "optimizer": type(model.optimizer).__name__,
         **{f"optimizer's {name}": value for name, value in optimizer.items()},

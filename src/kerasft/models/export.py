@@ -88,6 +88,13 @@ class Exporter:
         adapters = {weight.key: weight for weight in self.backbone.adapter_weights()}
         for weight in self.backbone.base_weights():
             named = Named.of(weight, family)
+            rows = adapters.get(weight.key.replace("table", "lora_rows"))
+            if merge and lora and rows is not None:
+                ((name, table),) = named.tensors()
+                table = table.astype(np.float32)
+                table[list(lora.token_ids)] = hosts.fetch(rows.value)
+                yield name, table
+                continue
             a, b = (adapters.get(weight.key.replace("kernel", f"lora_{x}")) for x in "ab")
             if not merge or lora is None or a is None or b is None:
                 yield from named.tensors()
@@ -103,7 +110,8 @@ class Exporter:
         named = (Named.of(weight, family) for weight in self.backbone.adapter_weights())
         tensors = {name: tensor for each in named for name, tensor in each.tensors()}
         tensor_files.write_file(folder / f"{peft.WEIGHTS}.safetensors", tensors)
-        write_json(folder / peft.CONFIG, peft.adapter_config(lora, family, base))
+        config = peft.adapter_config(lora, family, base, self.backbone.spec.tied_head)
+        write_json(folder / peft.CONFIG, config)
         self._write_text_settings(folder)
 
     def _write_text_settings(self, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """What surrounds Keras's loop in `fit`: where training is, and how it stops."""
 
 import contextlib
+import datetime
 import math
 import signal
 import time
@@ -67,6 +68,10 @@ class Managed(keras.callbacks.Callback):
         """Spans the `fit` call."""
         yield
 
+    def template_date(self) -> datetime.date | None:
+        """The day that the chat template was told it is, in a run that this callback resumes."""
+        return None
+
     @property
     def resumable(self) -> bool:
         """Whether one of this `fit` call's callbacks resumes the run."""
@@ -75,6 +80,16 @@ class Managed(keras.callbacks.Callback):
 
 def find(kind: type[T], callbacks: Callbacks) -> T | None:
     return next((callback for callback in callbacks if isinstance(callback, kind)), None)
+
+
+def as_first_dated(data: Dataset, callbacks: Callbacks, options: dict[str, Any]) -> Dataset:
+    """A run that goes on another day keeps its first day's tokens, in `validation_data` too."""
+    dates = (each.template_date() for each in callbacks if isinstance(each, Managed))
+    if not data.corpus.date or not (date := next(filter(None, dates), None)):
+        return data
+    if isinstance(held_out := options.get("validation_data"), Dataset):
+        options["validation_data"] = held_out.on_date(date)
+    return data.on_date(date)
 
 
 def pause(model: keras.Model, reason: str) -> None:

@@ -77,11 +77,12 @@ def load(preset: Preset, backbone: Backbone, load_weights: bool) -> Origin:
         lora = peft.read_lora(preset.adapter_config, stored)
         if not lora.target_modules:
             raise InputError(f"{preset.source.name} holds no LoRA tensors. Save the adapter again.")
-        backbone.enable_lora(
-            lora.rank, alpha=lora.alpha, dropout=lora.dropout, target_modules=lora.target_modules
-        )
+        for token_id in lora.token_ids:
+            backbone.spec.require_token(token_id)
+        backbone.restore_lora(lora.as_json())
         fix = "The adapter must cover all blocks of this base, and hold LoRA tensors alone."
-        naming.load_weights(backbone.adapter_weights(), stored, family, fix)
+        weights, stored = naming.with_token_rows(backbone.adapter_weights(), stored, family)
+        naming.load_weights(weights, stored, family, fix)
     # Another adapter cannot name a folder that has one: PEFT would apply both.
     source = None if preset.adapter_config and preset.base == preset.source else preset.base
     return Origin(preset.config, preset.generation_config(), source, _checksums(backbone.weights))
@@ -93,7 +94,7 @@ def _load_saved(path: epath.Path, backbone: Backbone) -> Origin:
     record = checkpoints.read_record(path)
     saved, origin = record["model"], Origin.from_json(record["model"]["origin"])
     if saved["lora"] and not backbone.lora:
-        backbone.enable_lora(**saved["lora"])
+        backbone.restore_lora(saved["lora"])
     from_source = []
     for weight in backbone.weights:
         weight.trainable = weight.key in saved["trainable"]

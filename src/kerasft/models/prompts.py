@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from kerasft.data.chats.messages import Chat, parse_messages, parse_tools
 from kerasft.data.encoding import encode_prompt
-from kerasft.data.layouts import Message, parse_chat
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError, require_at_least
 from kerasft.layers.spec import Spec
@@ -51,7 +51,9 @@ class Prompt:
         return self.tokenizer.decode(self.ids + new)[len(self.tokenizer.decode(self.ids)) :]
 
 
-def read_prompts(value: Any, tokenizer: Tokenizer | None, spec: Spec) -> tuple[list[Prompt], bool]:
+def read_prompts(
+    value: Any, tokenizer: Tokenizer | None, spec: Spec, tools: Any = None
+) -> tuple[list[Prompt], bool]:
     """The prompts, and whether they came as a batch."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if not isinstance(value, Sequence):
@@ -60,21 +62,27 @@ def read_prompts(value: Any, tokenizer: Tokenizer | None, spec: Spec) -> tuple[l
             f"of prompts. Received: {type(value).__name__}."
         )
     single = isinstance(value, str) or any(
-        isinstance(item, Mapping | Message | Integral) for item in value[:1]
+        isinstance(item, Mapping | Integral) for item in value[:1]
     )
-    return [_read(item, tokenizer, spec) for item in ([value] if single else value)], not single
+    items, tools = [value] if single else value, parse_tools(tools, "tools")
+    return [_read(item, tokenizer, spec, tools) for item in items], not single
 
 
-def _read(value: Any, tokenizer: Tokenizer | None, spec: Spec) -> Prompt:
+def _read(value: Any, tokenizer: Tokenizer | None, spec: Spec, tools: Any) -> Prompt:
+    if isinstance(value, Prompt):
+        return value
     value = value.tolist() if hasattr(value, "tolist") else value
     is_list = isinstance(value, list | tuple)
     if is_list and all(isinstance(item, Integral) for item in value):
+        if tools:
+            raise InputError("tools go into a chat's text, so a prompt cannot be token ids.")
         prompt = Prompt([int(item) for item in value])
     elif tokenizer is None:
         raise InputError("This model has no tokenizer.json, so a prompt must be token ids.")
     else:
-        ready = isinstance(value, str) or (is_list and isinstance(value[0], Message))
-        chat = value if ready else parse_chat(value, "messages")
+        if tools and isinstance(value, str):
+            value = [{"role": "user", "content": value}]
+        chat = value if isinstance(value, str) else Chat(parse_messages(value, "messages"), tools)
         prompt = Prompt(encode_prompt(tokenizer, chat), tokenizer)
     if not prompt.ids:
         raise InputError("A prompt is empty. Give it at least one token.")

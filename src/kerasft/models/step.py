@@ -71,7 +71,7 @@ class Step:
             f"A step takes about {report.size(plan.memory.total)} per device: "
             f"{report.settings(plan, self.backbone.kernel.name)}."
         )
-        split, train_head = plan.split, self.backbone.head_weight().key in trainable
+        split, train_head = plan.split, self.backbone.head_layer().table.key in trainable
         key = jax.random.fold_in(jax.random.key(0), iteration)
         shardings = {w.key: w.sharding for w in self.backbone.weights if w.key in trainable}
 
@@ -97,7 +97,8 @@ class Step:
     ) -> Sums:
         distribution, scope = self.backbone.distribution, self.backbone.scope(values, row_keys)
         hidden = self.backbone.hidden(scope, rows, split.keep_products)
-        weight, chunk = self.backbone.head_weight(), self.backbone.hardware.loss_chunk
+        layer, chunk = self.backbone.head_layer(), self.backbone.hardware.loss_chunk
+        weight = layer.table
         by_token: Axes
         if split.spread_head:
             by_token, by_entry = ("pooled_rows", None), "spread_vocabulary"
@@ -105,8 +106,10 @@ class Step:
         else:
             by_token, by_entry, head = ("rows", "length"), "vocabulary", scope.read(weight)
         tokens = distribution.spec(by_token, hidden.shape[:2])
-        walk = Walk(distribution.mesh, tokens, split.mesh.mesh_axes(by_entry), chunk, train_head)
-        return self.objective.sums(functools.partial(cross_entropy, walk, hidden, head), rows)
+        axes = split.mesh.mesh_axes(by_entry)
+        walk = Walk(distribution.mesh, tokens, axes, chunk, train_head, layer.row_ids)
+        score = functools.partial(cross_entropy, walk, hidden, head, layer.own_rows(scope))
+        return self.objective.sums(score, rows)
 
     def _add_up(self, work: Callable[[Rows], T], rows: Rows, split: Split) -> T:
         """Sums `work` over micro-batches, which each take some of every device's rows."""

@@ -16,7 +16,7 @@ from kerasft.distribution import hosts
 from kerasft.distribution.weights import Weight
 from kerasft.errors import InputError
 from kerasft.losses import NextToken
-from kerasft.models import arguments, budget, inputs, loop, placement, step
+from kerasft.models import arguments, budget, inputs, loop, placement, step, token_rows
 from kerasft.models.backbone import Backbone
 from kerasft.models.feed import Feed
 from kerasft.models.loop import Cursor
@@ -123,16 +123,19 @@ class Trainer(private_keras.LoopChanges, keras.Model):
             raise InputError("fit needs an optimizer. Call model.compile(optimizer=...) first.")
         if rate := self.backbone.spec.attention_dropout:
             notify(f"The config's attention dropout ({rate}) is not applied; other dropout is.")
-        cursor = Cursor()
+        cursor, given = Cursor(), keras.tree.flatten(callbacks or [])
         if isinstance(x, Dataset):
+            x = loop.as_first_dated(x, given, kwargs)
             arguments.check_fit_on_dataset(y=y, batch_size=batch_size, **kwargs)
             steps = kwargs.pop("steps_per_epoch", None) or len(x)
             cursor = Cursor(x, steps, epochs * steps, kwargs.get("initial_epoch", 0) * steps)
         x = self._checked(x)
+        if isinstance(x, Dataset):
+            token_rows.thaw(self, x)
         self._arrange(x, batch_size, training=True)
         if isinstance(kwargs.get("validation_data"), Dataset | str):
             kwargs["validation_data"] = self._feed(self._checked(kwargs["validation_data"]))
-        x, given = self._feed(x), keras.tree.flatten(callbacks or [])
+        x = self._feed(x)
         arguments.check_targets(x, y)
         shown = any(getattr(callback, "shows_progress", False) for callback in given)
         if not hosts.is_first() or (shown and verbose == "auto"):

@@ -7,6 +7,7 @@ while the chunk's probabilities are at hand, so the logits are computed once.
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,8 @@ class Walk:
     vocabulary_axes: tuple[str, ...]
     chunk: int
     train_head: bool
+    # The tokens that have rows of their own, in place of the head's.
+    row_ids: tuple[int, ...] = ()
 
     @property
     def slices(self) -> int:
@@ -32,30 +35,32 @@ class Walk:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def cross_entropy(
-    walk: Walk, hidden: Array, head: Array, targets: Array, weights: Array
+    walk: Walk, hidden: Array, head: Array, rows: Array | None, targets: Array, weights: Array
 ) -> tuple[Array, Array]:
     """The weighted sums of the loss and of the targets that had the highest logit.
 
     Args:
         hidden: `[rows, length, width]`.
         head: `[vocabulary, width]`. It has a gradient only if `walk.train_head`.
+        rows: `[len(walk.row_ids), width]`, or `None`.
         targets, weights: `[rows, length]`.
     """
-    sums = _over_mesh(walk, (), hidden, head, targets, weights)
+    sums = _over_mesh(walk, (), hidden, head, rows, targets, weights)
     return sums["loss"], sums["correct"]
 
 
 def _forward(
-    walk: Walk, hidden: Array, head: Array, targets: Array, weights: Array
-) -> tuple[tuple[Array, Array], tuple[Array, Array | None]]:
-    gradients = ("d_hidden", "d_head") if walk.train_head else ("d_hidden",)
-    sums = _over_mesh(walk, gradients, hidden, head, targets, weights)
+    walk: Walk, hidden: Array, head: Array, rows: Array | None, targets: Array, weights: Array
+) -> tuple[tuple[Array, Array], tuple[Array | None, ...]]:
+    gradients = ("d_hidden", *["d_head"] * walk.train_head, *["d_rows"] * (rows is not None))
+    sums = _over_mesh(walk, gradients, hidden, head, rows, targets, weights)
+    d_rows = None if rows is None else sums["d_rows"].astype(rows.dtype)
     d_head = sums["d_head"][: len(head)].astype(head.dtype) if walk.train_head else None
-    return (sums["loss"], sums["correct"]), (sums["d_hidden"].astype(hidden.dtype), d_head)
+    return (sums["loss"], sums["correct"]), (sums["d_hidden"].astype(hidden.dtype), d_head, d_rows)
 
 
 def _backward(
-    walk: Walk, gradients: tuple[Array, Array | None], cotangents: tuple[Array, Array]
+    walk: Walk, gradients: tuple[Array | None, ...], cotangents: tuple[Array, Array]
 ) -> tuple[Array | None, ...]:
     return *jax.tree.map(lambda g: (g * cotangents[0]).astype(g.dtype), gradients), None, None
 
@@ -64,32 +69,36 @@ cross_entropy.defvjp(_forward, _backward)
 
 
 def _over_mesh(
-    walk: Walk, gradients: tuple[str, ...], hidden: Array, head: Array, *labels: Array
+    walk: Walk, gradients: tuple[str, ...], hidden: Array, head: Array, *others: Array | None
 ) -> dict[str, Array]:
     vocabulary, by_vocabulary = len(head), PartitionSpec(walk.vocabulary_axes)
     head = jnp.pad(head, [(0, -vocabulary % walk.slices), (0, 0)])
     token_axes = tuple(jax.tree.leaves(tuple(walk.tokens)))
-    specs = {"loss": PartitionSpec(), "correct": PartitionSpec()}
-    specs |= {name: walk.tokens if name == "d_hidden" else by_vocabulary for name in gradients}
+    split = {"d_hidden": walk.tokens, "d_head": by_vocabulary}
+    specs = {name: split.get(name, PartitionSpec()) for name in ("loss", "correct", *gradients)}
+    summed = {"d_hidden": walk.vocabulary_axes, "d_rows": token_axes + walk.vocabulary_axes}
 
-    def on_device(*arrays: Array) -> dict[str, Array]:
+    def on_device(*arrays: Any) -> dict[str, Array]:
         return {
-            name: lax.psum(value, walk.vocabulary_axes if name == "d_hidden" else token_axes)
+            name: lax.psum(value, summed.get(name, token_axes))
             for name, value in _sum_chunks(walk, gradients, vocabulary, *arrays).items()
         }
 
-    in_specs = (walk.tokens, by_vocabulary, walk.tokens, walk.tokens)
+    in_specs = (walk.tokens, by_vocabulary, PartitionSpec(), walk.tokens, walk.tokens)
     return jax.shard_map(
         on_device, mesh=walk.mesh, in_specs=in_specs, out_specs=specs, check_vma=False
-    )(hidden, head, *labels)
+    )(hidden, head, *others)
 
 
 def _sum_chunks(
     walk: Walk, gradients: tuple[str, ...], vocabulary: int, *arrays: Array
 ) -> dict[str, Array]:
-    hidden, head, targets, weights = arrays
+    hidden, head, rows, targets, weights = arrays
     axis, size = walk.vocabulary_axes, min(walk.chunk, weights.size)
     ids = lax.axis_index(axis) * len(head) + jnp.arange(len(head))
+    # Another device's tokens point past this one's slice, where writes drop and reads give zero.
+    own = jnp.array(walk.row_ids, int) - ids[0]
+    own = jnp.where(own < 0, len(head), own)
     # A target outside the vocabulary must not pass for a hard one.
     weights = jnp.where((weights != 0) & (targets >= vocabulary), jnp.nan, weights)
     targets_first = jnp.argsort(weights.ravel() == 0, stable=True)
@@ -103,6 +112,8 @@ def _sum_chunks(
     def add_chunk(index: Array, sums: dict[str, Array]) -> dict[str, Array]:
         states, target, weight = (x[index] for x in chunks)
         logits = _dot("tw,vw->tv", states, head)
+        if walk.row_ids:
+            logits = logits.at[:, own].set(_dot("tw,vw->tv", states, rows), mode="drop")
         if vocabulary % walk.slices:
             logits = jnp.where(ids < vocabulary, logits, -jnp.inf)
         local = target - ids[0]
@@ -118,13 +129,21 @@ def _sum_chunks(
         d_logits = (odds * (weight / total) - jnp.where(ids == target, weight, 0)).astype(
             head.dtype
         )
+        d_states: Array | int = 0
+        if "d_rows" in sums:
+            d_own = d_logits.at[:, own].get(mode="fill", fill_value=0)
+            d_logits = d_logits.at[:, own].set(0, mode="drop")
+            sums["d_rows"] += _dot("tv,tw->vw", d_own, states)
+            d_states = _dot("tv,vw->tw", d_own, rows)
         if "d_hidden" in sums:
-            sums["d_hidden"] = sums["d_hidden"].at[index].set(_dot("tv,vw->tw", d_logits, head))
+            d_states += _dot("tv,vw->tw", d_logits, head)
+            sums["d_hidden"] = sums["d_hidden"].at[index].set(d_states)
         if "d_head" in sums:
             sums["d_head"] += _dot("tv,tw->vw", d_logits, states)
         return sums
 
     shapes = {"loss": (), "correct": (), "d_hidden": chunks[0].shape, "d_head": head.shape}
+    shapes["d_rows"] = len(walk.row_ids), head.shape[1]
     start = {name: jnp.zeros(shapes[name], jnp.float32) for name in ("loss", "correct", *gradients)}
     sums: dict[str, Array] = lax.fori_loop(
         0, (jnp.count_nonzero(weights) + size - 1) // size, add_chunk, start

@@ -79,7 +79,7 @@ def _charts(histories: Sequence[History]) -> list[Chart]:
 
 
 def _lengths(data: Dataset) -> Chart | None:
-    sizes = np.sort([len(example) for example in data.examples])
+    sizes = np.sort(data.examples.lengths)
     shares = np.linspace(0, 100, len(sizes) + 1)[1:]
     points = [(sizes[0], 0), *zip(sizes, shares, strict=True)]
     return charts.chart("Examples up to this length, %", [Curve(points)], "tokens")

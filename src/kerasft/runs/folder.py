@@ -22,7 +22,8 @@ DEMO_DATA = "demo-data"
 _LOCK = ".run.lock"
 # These change nothing that is learned; the data is compared by its fingerprint, not its path.
 _FREE_TO_CHANGE = {
-    *("output_dir", "data", "eval_data", "chat_template", "skip_bad_rows"),
+    *("output_dir", "data", "eval_data", "split", "eval_split"),
+    *("chat_template", "skip_bad_rows"),
     *("mesh", "check_memory", "gradient_checkpointing"),
     *(name for name, field in FIELDS.items() if field.metadata["group"] in ("saving", "watching")),
 } - {"checkpoint_dir"}

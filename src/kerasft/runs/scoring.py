@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from kerasft.data.corpus import Corpus
-from kerasft.data.layouts import Chat, Pair
 from kerasft.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,24 +17,20 @@ _SPARE_TOKENS = 16
 
 @dataclass(frozen=True)
 class Question:
-    prompt: str | Chat
-    answer: str
+    prompt: list[int]
+    answer: list[int]
 
 
 def questions_in(corpus: Corpus) -> list[Question]:
-    """Each example's last trained reply, with all that comes before it."""
+    """Each example's last trained reply, with the very tokens that come before it in training."""
+    if corpus.records.table["is_text"].any():
+        raise InputError(
+            f"{corpus.name} holds plain text, which has no reply to match. Drop --generate."
+        )
     questions = []
-    for example in (record.example for record in corpus.records):
-        if isinstance(example, str):
-            raise InputError(
-                f"{corpus.name} holds plain text, which has no reply to match. Drop --generate."
-            )
-        if isinstance(example, Pair):
-            questions.append(Question(example.prompt, example.completion))
-        elif last := max((i for i, turn in enumerate(example) if turn.trained), default=0):
-            questions.append(Question(example[:last], example[last].content))
-    if not questions:
-        raise InputError(f"{corpus.name} has no reply that follows a prompt. Drop --generate.")
+    for record in corpus.records.where(corpus.records.table["targets"] > 0):
+        start, stop = np.flatnonzero(np.diff(record.trained, append=False))[-2:] + 1
+        questions.append(Question(record.ids[:start].tolist(), record.ids[start:stop].tolist()))
     return questions
 
 
@@ -41,14 +38,15 @@ def exact_match(
     model: "CausalLM", questions: list[Question], max_new_tokens: int | None = None
 ) -> tuple[float, list[str]]:
     """The share of replies that equal the answer, outer white space aside; and the replies."""
-    tokenizer = model.tokenizer
-    assert tokenizer is not None
-    ends = [tokenizer.decode([token_id]) for token_id in tokenizer.end_ids()]
-    answers = [question.answer.strip() for question in questions]
-    for end in ends:
-        answers = [answer.removesuffix(end).strip() for answer in answers]
-    longest = max(len(tokenizer.encode(answer)) for answer in answers)
-    prompts = [question.prompt for question in questions]
-    replies = model.generate(prompts, max_new_tokens=max_new_tokens or longest + _SPARE_TOKENS)
-    right = sum(reply.strip() == answer for reply, answer in zip(replies, answers, strict=True))
+    from kerasft.models.prompts import Prompt
+
+    assert model.tokenizer is not None
+    prompts, ends = (
+        [Prompt(q.prompt, model.tokenizer) for q in questions],
+        model.tokenizer.end_ids(),
+    )
+    limit = max_new_tokens or max(len(question.answer) for question in questions) + _SPARE_TOKENS
+    replies = model.generate(prompts, max_new_tokens=limit)
+    answers = (p.reply(q.answer, ends) for p, q in zip(prompts, questions, strict=True))
+    right = sum(a.strip() == str(b).strip() for a, b in zip(replies, answers, strict=True))
     return right / len(questions), replies

@@ -26,19 +26,27 @@ class Settings:
 
     model: str = _setting(
         "required", text, "M", "a hub name, or a transformers, PEFT or run folder", "")
-    data: str = _setting(
-        "required", text, "FILE", "JSON Lines with messages, prompt and completion, or text", "")
+    data: str | list[str] = _setting(  # noqa: RUF009
+        "required", values.sources, "D", "files, globs, folders, hub data sets or tfds://name", "")
     output_dir: str = _setting(
         "required", text, "FOLDER", "where the results go", "")
 
-    eval_data: str | None = _setting(
-        "data", text, "FILE", "held-out examples")
+    split: str | None = _setting(
+        "data", text, "NAME", "which split of --data to read (default: train)")
+    data_weights: list[float] | None = _setting(  # noqa: RUF009
+        "data", values.weights, "W", "each source's share of the examples (default: its size)")
+    eval_data: str | list[str] | None = _setting(  # noqa: RUF009
+        "data", values.sources, "D", "held-out examples")
+    eval_split: str | None = _setting(
+        "data", text, "NAME", "hold out this split of --eval-data, or else of --data")
     eval_fraction: float | None = _setting(
         "data", number(below=1), "F", "hold out this share of --data instead")
     columns: dict[str, str] | None = _setting(  # noqa: RUF009
-        "data", pairs, "A=B", "other column names, as in prompt=question,completion=answer")
+        "data", pairs, "A=B", "other column names, as in prompt=act,completion=prompt")
     chat_template: str | None = _setting(
-        "data", text, "FILE", "a Jinja template in place of the model's, or none")
+        "data", text, "FILE", "a Jinja template in place of the model's; or default, or none")
+    add_tokens: list[str] | None = _setting(  # noqa: RUF009
+        "data", values.texts, "TOKEN", "markers to make tokens of, and to train under LoRA too")
     max_length: int | None = _setting(
         "data", whole(2), "N", "the most tokens in a row (default: from the data, up to 2048)")
     packing: bool = _setting(
@@ -146,7 +154,11 @@ HARDWARE = ("hardware", "devices", "device_memory")
 # The key of run.yaml that describes the run, and sets nothing.
 RECORD = "record"
 # Two ways to say one thing. A flag for either replaces the config's other.
-_ALTERNATIVES = (("epochs", "max_steps"), ("eval_data", "eval_fraction"))
+_ALTERNATIVES = (("epochs", "max_steps"), ("eval_data", "eval_split", "eval_fraction"))
+
+
+def listed(sources: str | list[str] | None) -> list[str]:
+    return [sources] if isinstance(sources, str) and sources else list(sources or ())
 
 
 def flag(name: str) -> str:
@@ -187,8 +199,9 @@ def _parse(raw: Mapping[Any, Any], where: str) -> dict[str, Any]:
 
 def _check_together(settings: Settings) -> None:
     """Refuses a setting that would have no effect."""
-    if settings.eval_data and settings.eval_fraction:
-        raise InputError("Give --eval-data or --eval-fraction, not both.")
+    for name in ("eval_data", "eval_split"):
+        if getattr(settings, name) and settings.eval_fraction:
+            raise InputError(f"Give {flag(name)} or --eval-fraction, not both.")
     by_hand = [settings.coordinator, settings.num_processes, settings.process_id]
     if by_hand.count(None) not in (0, 3) or (settings.distributed and settings.coordinator):
         raise InputError(
@@ -207,7 +220,7 @@ def _check_together(settings: Settings) -> None:
         (
             "eval_steps",
             "--eval-data or --eval-fraction",
-            settings.eval_data or settings.eval_fraction,
+            settings.eval_data or settings.eval_split or settings.eval_fraction,
         ),
         ("hub_checkpoints", "--push-to-hub", settings.push_to_hub),
         ("sample_steps", "--samples of 1 or more", settings.samples),

@@ -1,13 +1,15 @@
 """Supervised fine-tuning: the calls of the README's example, driven by settings."""
 
 import contextlib
+import datetime
 import math
 import time
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kerasft.data import defaults
+from kerasft.data import defaults, statistics
+from kerasft.data.sources.locating import is_remote
 from kerasft.errors import InputError
 from kerasft.formats import checkpoints
 from kerasft.notices import count, notify, warn
@@ -43,16 +45,17 @@ class Run:
         same = revision and self._stored["model"] == asked.model.removeprefix("hf://")
         pinned = replace(asked, model=f"{asked.model.partition('@')[0]}@{revision}")
         self.preset = preset = preparation.open_preset(pinned if same else asked)
-        other = (
-            preparation.read_examples(asked, preset, asked.eval_data) if asked.eval_data else None
-        )
-        self.data = preparation.load_data(asked, preset, other)
-        self.held_out = self.data.like(other) if other else None
-        if asked.eval_fraction:
-            self.data, self.held_out = self.data.split(asked.eval_fraction)
+        if date := self._stored.get(RECORD, {}).get("template_date"):
+            preset.require_tokenizer().date = datetime.date.fromisoformat(str(date))
+        self.data, self.held_out = preparation.load_data(asked, preset)
         for data in filter(None, (self.data, self.held_out)):
-            preparation.check_data(data, preset)
+            preparation.check_data(asked, data, preset)
             notify(data.summary())
+        if self.held_out and (shared := statistics.shared_examples(self.data, self.held_out)):
+            warn(
+                f"The training data holds {count(shared, 'example')} of the held-out data too, "
+                "so the held-out loss will flatter the model."
+            )
         epochs = asked.epochs or defaults.epochs(len(self.data))
         self.steps = asked.max_steps or math.ceil(round(epochs * len(self.data), 6))
         self.uses_lora = bool(asked.lora_r or preset.adapter_config)
@@ -74,6 +77,8 @@ class Run:
         hosts.require_same(facts | {"the data's fingerprint": fingerprint})
         record: dict[str, Any] = {"model_revision": self.preset.source.revision}
         record |= {"data_fingerprint": fingerprint, "steps": self.steps}
+        if date := self.data.corpus.date:
+            record["template_date"] = str(date)
         extended = self.steps > self._stored.get(RECORD, {}).get("steps", 0)
         if extended or not hosts.on_first(lambda: folder.finished):
             record["plan"] = report.as_json(plan.arrange(settings, self.preset, self.data, True))
@@ -118,17 +123,17 @@ class Run:
             asked = replace(
                 asked, lora_alpha=lora.alpha, lora_target_modules=[*lora.target_modules]
             )
-        template = asked.chat_template
+        template = preparation.template_file(asked)
         return replace(
             asked,
             model=asked.model.removeprefix("hf://")
             if self.preset.source.revision or checkpoints.in_bucket(asked.model)
             else _absolute(asked.model),
-            data=_absolute(asked.data),
+            data=_located(asked.data),
             output_dir=_absolute(asked.output_dir),
             checkpoint_dir=asked.checkpoint_dir and str(checkpoints.location(asked.checkpoint_dir)),
-            eval_data=asked.eval_data and _absolute(asked.eval_data),
-            chat_template=_absolute(template) if template and template != "none" else template,
+            eval_data=asked.eval_data and _located(asked.eval_data),
+            chat_template=_absolute(str(template)) if template else asked.chat_template,
             max_length=self.data.max_length,
             batch_size=self.data.batch_size,
             epochs=None if asked.max_steps else epochs,
@@ -141,6 +146,8 @@ class Run:
         # Weights that will train must not be rounded to bfloat16 on the way in.
         mixed = settings.dtype == "bfloat16" and not self.uses_lora
         model = preparation.load_model(settings, self.preset, "mixed_bfloat16" if mixed else None)
+        if settings.add_tokens:
+            model.add_tokens(settings.add_tokens)
         if settings.lora_r:
             model.enable_lora(
                 settings.lora_r,
@@ -154,8 +161,10 @@ class Run:
     def train(self, model: "CausalLM") -> int:
         """Trains, and writes `model/` unless it is stopped. Gives the command's exit status."""
         from kerasft.callbacks.validation import Validation
+        from kerasft.models import token_rows
         from kerasft.runs import watching
 
+        token_rows.thaw(model, self.data)
         self._compile(model)
         self._announce(model)
         callbacks = self._callbacks + watching.time_limit(self.settings, self._began)
@@ -208,6 +217,12 @@ class Run:
             f"{settings.learning_rate:g}, {settings.scheduler}, with "
             f"{count(settings.warmup_steps or 0, 'warm-up step')}."
         )
+
+
+def _located(sources: str | list[str]) -> Any:
+    if isinstance(sources, list):
+        return list(map(_located, sources))
+    return sources if is_remote(sources) else _absolute(sources)
 
 
 def _absolute(path: str) -> str:

@@ -16,6 +16,25 @@ def text(value: Any) -> str:
     return value
 
 
+def texts(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    if not items or not all(isinstance(item, str) and item for item in items):
+        raise ValueError("text, or a list of texts")
+    return items
+
+
+def sources(value: Any) -> str | list[str]:
+    found = texts(value)
+    return found[0] if len(found) == 1 else found
+
+
+def weights(value: Any) -> list[float]:
+    try:
+        return list(map(number(), names(value)))
+    except ValueError:
+        raise ValueError("numbers above 0, one for each source") from None
+
+
 def switch(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false")

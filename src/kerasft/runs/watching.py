@@ -3,17 +3,19 @@
 import time
 from typing import Any
 
+import numpy as np
+
 from kerasft import callbacks, durations
 from kerasft.callbacks.result import Result
 from kerasft.callbacks.validation import Validation
 from kerasft.data.dataset import Dataset
-from kerasft.data.layouts import Pair
 from kerasft.runs.folder import RunFolder
 from kerasft.runs.settings import Settings
 
 _LOGGERS = {"tensorboard": callbacks.TensorBoard, "wandb": callbacks.WandB}
 # Longer examples would make sampling slow, and the report hard to read.
 _LONGEST_SAMPLE = 256
+_START_OF_TEXT = 12
 _SHORTEST_LIMIT = 0.001
 
 
@@ -51,21 +53,14 @@ def time_limit(settings: Settings, began: float) -> list[Any]:
     return [callbacks.TimeLimit(max(left, _SHORTEST_LIMIT))]
 
 
-def _prompts(data: Dataset, count: int) -> list[Any]:
+def _prompts(data: Dataset, count: int) -> list[list[int]]:
     """What comes before the first reply of the first short examples; of a text, its beginning."""
-    limit, prompts = min(_LONGEST_SAMPLE, data.max_length), list[Any]()
-    for record in data.corpus.records:
-        if len(prompts) == count:
-            break
-        example, trained = record.example, record.tokens.trained
-        if not trained.any() or trained.argmax() >= limit:
-            continue
-        if isinstance(example, str):
-            prompt: Any = " ".join(example[:60].split()[:-1])
-        elif isinstance(example, Pair):
-            prompt = example.prompt
-        else:
-            prompt = example[: next(i for i, turn in enumerate(example) if turn.trained)]
-        if prompt and prompt not in prompts and not (isinstance(example, str) and limit < 128):
+    table, limit = data.unmixed.table, min(_LONGEST_SAMPLE, data.max_length)
+    is_long_text = (table["length"] > _START_OF_TEXT) & (limit >= 128)
+    usable = np.where(table["is_text"], is_long_text, table["first_target"] < limit)
+    prompts: list[list[int]] = []
+    for index in np.flatnonzero(usable)[: 100 * count]:
+        length = _START_OF_TEXT if table["is_text"][index] else table["first_target"][index]
+        if (prompt := data.unmixed[index].ids[:length].tolist()) not in prompts:
             prompts.append(prompt)
-    return prompts
+    return prompts[:count]

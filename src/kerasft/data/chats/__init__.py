@@ -1,0 +1,1 @@
+"""Chats: their messages, their template, and where in the rendered text the replies lie."""

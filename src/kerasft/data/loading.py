@@ -1,0 +1,149 @@
+"""From what the user gives as data to a corpus, and to a dataset."""
+
+import copy
+import datetime
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kerasft.data import layouts, mixing
+from kerasft.data.chats import advice
+from kerasft.data.corpus import Corpus
+from kerasft.data.dataset import Batching, Dataset
+from kerasft.data.reading import Findings, Options, Reader
+from kerasft.data.selection import Selection
+from kerasft.data.sources.locating import locate
+from kerasft.data.sources.objects import Items
+from kerasft.data.sources.parts import Source
+from kerasft.data.tokenizer import Tokenizer
+from kerasft.data.tokenizing import tokenized
+from kerasft.errors import InputError
+from kerasft.notices import count, inert, notify, warn
+
+BAD_ROWS_SHOWN = 10
+
+
+def open_sources(given: Sequence[Any], split: str | None) -> list[Source]:
+    sources = [locate(each, split) for each in given]
+    if split and not any(source.split for source in sources):
+        raise InputError(
+            f"{sources[0].name} has no splits, so there is no {split!r} to choose. Name a folder "
+            "or a data set that has them, or leave the split out."
+        )
+    if len(sources) > 1:
+        sources = [source.renamed(f"source {index}") for index, source in enumerate(sources)]
+    return sources
+
+
+def readers_for(sources: Sequence[Source], options: Options) -> list[Reader]:
+    if options.columns:
+        layouts.check_columns(options.columns)
+    options = replace(options, columns_are_optional=len(sources) > 1)
+    return [Reader(source, options) for source in sources]
+
+
+def provide_template(readers: Sequence[Reader], tokenizer: Tokenizer) -> None:
+    """Gives the default template to a model that has none, if any of the data is chats."""
+    if not tokenizer.chat_template and any(reader.wants_template() for reader in readers):
+        tokenizer.use_default_template()
+        notify(
+            "This model has no chat template, so it gets kerasft's default, with turns headed "
+            "'### User:' and '### Assistant:'. Generation and the export use it too."
+        )
+
+
+def read_corpus(
+    readers: Sequence[Reader], tokenizer: Tokenizer, weights: Sequence[float] | None = None
+) -> Corpus:
+    if weights is not None:
+        mixing.check_weights(weights, len(readers))
+    stores, findings = zip(*(tokenized(reader, tokenizer) for reader in readers), strict=True)
+    sources, options = [reader.source for reader in readers], readers[0].options
+    if options.columns and not any(each.used_given_columns for each in findings):
+        raise InputError(f"No source has the columns {', '.join(options.columns.values())}.")
+    for source, each in zip(sources, findings, strict=True):
+        _report(source.name, each, tokenizer)
+    has_chats = any(each.chats for each in findings)
+    for line in advice.about(tokenizer.chats(), tokenizer.end_of_text()) if has_chats else ():
+        warn(line)
+    then = copy.copy(tokenizer)
+
+    def on_date(date: datetime.date) -> Corpus:
+        parts = (part for source in sources for part in source.parts)
+        if any(isinstance(part, Items) and isinstance(part.items, Iterator) for part in parts):
+            raise InputError(
+                f"This run's chats are dated {date}, and a generator cannot be read again. Before "
+                f"load_dataset, set model.tokenizer.date = {date!r}."
+            )
+        then.date = date
+        return read_corpus(readers_for(sources, options), then, weights)
+
+    date = tokenizer.date if has_chats and tokenizer.shows_date else None
+    names = [source.name for source in sources]
+    return Corpus(names, findings, weights, Selection.of(stores), date, on_date)
+
+
+def _report(name: str, findings: Findings, tokenizer: Tokenizer) -> None:
+    for note in findings.notes[:BAD_ROWS_SHOWN]:
+        warn(inert(note))
+    for note, chats in findings.template_notes.items():
+        warn(f"{tokenizer.template_name} {note} in {count(chats, 'chat')} of {inert(name)}.")
+    for fault in findings.faults[:BAD_ROWS_SHOWN]:
+        warn(f"Skipped {fault}")
+    if (more := findings.bad_rows - BAD_ROWS_SHOWN) > 0:
+        warn(f"Skipped {more:,} more. `kerasft inspect --skip-bad-rows` lists them.")
+
+
+def load_dataset(
+    source: Any,
+    tokenizer: Tokenizer | None,
+    *,
+    batch_size: int | None = None,
+    gradient_accumulation_steps: int = 1,
+    max_length: int | None = None,
+    packing: bool = True,
+    shuffle: bool = True,
+    seed: int = 0,
+    columns: Mapping[str, str] | None = None,
+    skip_bad_rows: bool = False,
+    split: str | None = None,
+    weights: Sequence[float] | None = None,
+    formatting_func: Callable[[Any], Any] | None = None,
+) -> Dataset:
+    """Reads, tokenizes and packs examples, and prints a summary to standard error.
+
+    Args:
+        source: A file, a glob, a folder, a hub data set's name or `tfds://name`; or rows: a list,
+            a generator, a DataFrame, or a `datasets`, Grain or TFDS source. A list of paths is
+            read as one, and so is a list of any sources if there are `weights`.
+        tokenizer: The model's `.tokenizer`. For chats, it gets a template if it has none.
+        batch_size: Rows per micro-batch, over all devices. Chosen from the data by default.
+        gradient_accumulation_steps: Micro-batches per optimizer update.
+        max_length: The most tokens in a row. Chosen from the data by default.
+        packing: Whether a row may hold several examples, which never see each other.
+        shuffle: Whether each epoch has its own order. If not, the source's order is kept.
+        seed: Decides the order, the dropout and `Dataset.split`.
+        columns: Other names for the columns, as in `{"prompt": "act", "completion": "prompt"}`.
+        skip_bad_rows: Count the rows that cannot be used and go on, instead of failing.
+        split: Which to read, of a source that has splits. By default, `train`.
+        weights: Each source's share of an epoch's examples. Smaller sources are repeated.
+        formatting_func: Turns one row into a text, a list of messages, or a dict in any layout.
+
+    Example:
+        data = kerasft.load_dataset("chats.jsonl", model.tokenizer, batch_size=4)
+    """
+    if not isinstance(tokenizer, Tokenizer):
+        raise InputError(
+            "tokenizer must be the .tokenizer of a kerasft model, which has one if its folder "
+            f"holds tokenizer.json. Received: {type(tokenizer).__name__}."
+        )
+    batching = Batching(batch_size, gradient_accumulation_steps, max_length, packing, shuffle, seed)
+    items = source if isinstance(source, list | tuple) else ()
+    is_several = items and (weights is not None or isinstance(items[0], str | os.PathLike))
+    sources = open_sources(source if is_several else [source], split)
+    readers = readers_for(sources, Options(columns, skip_bad_rows, formatting_func))
+    provide_template(readers, tokenizer)
+    data = Dataset(read_corpus(readers, tokenizer, weights), batching, tokenizer.context_length)
+    notify(data.summary())
+    return data

@@ -1,0 +1,73 @@
+"""From what the user gave as data to the files or the object to read."""
+
+import glob
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kerasft.data.sources import hub, splits, tfds
+from kerasft.data.sources.files import File, kind_of
+from kerasft.data.sources.objects import Items
+from kerasft.data.sources.parts import UNNAMED, Source
+from kerasft.errors import InputError
+from kerasft.files import require_file
+
+
+def is_remote(text: str | os.PathLike[str]) -> bool:
+    """Whether this names a data set elsewhere. A mistyped path must not pass for one."""
+    if not isinstance(text, str):
+        return False
+    if text.startswith(("hf://", tfds.PREFIX)):
+        return True
+    match, path = hub.NAME.fullmatch(text), Path(text)
+    return bool(match and not Path(path.parts[0]).exists() and not kind_of(path))
+
+
+def require_found(given: str | os.PathLike[str]) -> None:
+    """Refuses a local path that leads nowhere. It reads nothing, and asks no server."""
+    text = os.fspath(given)
+    path = Path(text).expanduser()
+    if "\n" in text or max(map(len, path.parts), default=256 * (text == "")) > 255:
+        raise InputError(
+            f'The data {text[:40]!r} is not a path. Give texts as rows, such as [{{"text": ...}}].'
+        )
+    if is_remote(given) or path.is_dir():
+        return
+    if re.match(r"\w+://", text):
+        raise InputError(f"{text} is an address. Download it, and give the file's path.")
+    if path.exists() or not re.search(r"[*?[]", text):
+        require_file(path)
+    elif not _matches(path):
+        raise InputError(f"{text} matches no file. Check the pattern.")
+
+
+def locate(given: Any, split: str | None) -> Source:
+    if isinstance(given, Mapping):
+        chosen = splits.choose(UNNAMED, list(map(str, given)), split)
+        return replace(locate(given[chosen], None), split=chosen)
+    if not isinstance(given, str | os.PathLike):
+        return Source(UNNAMED, [Items(UNNAMED, given)], is_files=False)
+    require_found(given)
+    text, path = os.fspath(given), Path(given).expanduser()
+    if text.startswith(tfds.PREFIX) or tfds.is_built(path):
+        return tfds.open_dataset(text, split)
+    if is_remote(given):
+        return hub.open_dataset(text, split)
+    if path.is_dir():
+        return _open_folder(path, split)
+    names = [str(path)] if path.exists() else _matches(path)
+    return Source(text, [File(name, Path(name)) for name in names])
+
+
+def _matches(pattern: Path) -> list[str]:
+    return splits.in_order(filter(os.path.isfile, glob.glob(str(pattern), recursive=True)))
+
+
+def _open_folder(folder: Path, split: str | None) -> Source:
+    inside = glob.glob("**", root_dir=folder, recursive=True)
+    files = (name for name in inside if (folder / name).is_file())
+    chosen, split = splits.choose_files(str(folder), files, split)
+    return Source(str(folder), [File(str(folder / name), folder / name) for name in chosen], split)

@@ -1,0 +1,82 @@
+"""Reads Python objects: lists, generators, pandas, `datasets`, Grain and TFDS sources."""
+
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kerasft.data.sources import arrow_rows
+from kerasft.data.sources.parts import DEEPEST_ROW, TOO_DEEP, BadRowError, HeaderTest, Part, Row
+from kerasft.errors import InputError
+
+
+@dataclass
+class Items(Part):
+    items: Any
+    _read: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        is_indexed = isinstance(self.items, Sized) and hasattr(self.items, "__getitem__")
+        if isinstance(self.items, bytes) or not (is_indexed or isinstance(self.items, Iterable)):
+            raise InputError(
+                "The data must be a path, a name, or rows such as a list of dicts. "
+                f"Received: {type(self.items).__name__}."
+            )
+        if self.length == sys.maxsize:
+            raise InputError("The data repeats without end. Drop .repeat(): fit has epochs.")
+
+    @property
+    def length(self) -> int | None:
+        return len(self.items) if isinstance(self.items, Sized) else None
+
+    def share_read(self) -> float | None:
+        return self._read / self.length if self.length else None
+
+    def rows(self, is_header: HeaderTest) -> Iterator[Row]:
+        is_padded = _library(self.items) in ("datasets", "pandas")
+        for index, value in enumerate(self._values()):
+            self._read, place = index, f"{self.name}, row {index}"
+            try:
+                yield Row(place, plain(value, is_padded))
+            except BadRowError as error:
+                yield Row(place, None, str(error))
+
+    def _values(self) -> Iterable[Any]:
+        items, library = self.items, _library(self.items)
+        if library == "pandas" and items.ndim == 2:
+            if not items.columns.is_unique:
+                raise InputError(f"The DataFrame repeats a name in {[*items.columns]}. Rename one.")
+            rows = items.itertuples(index=False, name=None)
+            return (dict(zip(items.columns, row, strict=True)) for row in rows)
+        if library == "pyarrow":
+            return arrow_rows.values_in([items])
+        if library == "polars":
+            return items.iter_rows(named=True)
+        return items if isinstance(items, Iterable) else map(items.__getitem__, range(len(items)))
+
+
+def _library(value: object) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def plain(value: Any, is_padded: bool = False, depth: int = 0) -> Any:
+    """As JSON would hold it. `is_padded` says that nested nulls stand for missing keys."""
+    if isinstance(value, str | int):
+        return value
+    if depth > DEEPEST_ROW:
+        raise BadRowError(TOO_DEEP)
+    if isinstance(value, Mapping):
+        kept = (item for item in value.items() if item[1] is not None or not (is_padded and depth))
+        return {key: plain(item, is_padded, depth + 1) for key, item in kept}
+    if isinstance(value, list | tuple):
+        return [plain(item, is_padded, depth + 1) for item in value]
+    if isinstance(value, np.ndarray | np.generic) or _library(value) in ("torch", "jaxlib"):
+        is_numbers = isinstance(value, np.ndarray) and value.dtype != object
+        return value.tolist() if is_numbers else plain(value.tolist(), is_padded, depth + 1)
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    is_missing = isinstance(value, float) and math.isnan(value)
+    return None if is_missing or type(value).__name__ in ("NAType", "NaTType") else value

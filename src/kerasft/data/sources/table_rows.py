@@ -1,0 +1,139 @@
+"""Reads CSV and TSV as spreadsheets save them. Every cell is text."""
+
+import collections
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TextIO
+
+from kerasft.data.sources.parts import LONGEST_ROW, TOO_LONG, EmptyCell, HeaderTest, Part, Row
+from kerasft.errors import InputError
+from kerasft.notices import count
+
+_DELIMITERS = ",;\t|"
+_SAMPLE_CHARACTERS, _SAMPLE_ROWS = 2**20, 50
+_EMPTY = EmptyCell()
+
+
+class _Header(NamedTuple):
+    # The fields up to `above` rank the ways to read one file.
+    is_known: bool
+    earliness: int
+    width: int
+    fitting_rows: int
+    above: list[list[str]]
+    cells: list[str]
+    delimiter: str
+
+
+def read(file: TextIO, part: Part, is_header: HeaderTest, usual: str) -> Iterator[Row]:
+    # The limit is the whole process's, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+    header = _find_header(file.read(_SAMPLE_CHARACTERS), is_header, usual)
+    if header is None:
+        return
+    names = [cell.strip().lstrip("\ufeff") for cell in header.cells]
+    name, times = collections.Counter(filter(None, names)).most_common(1)[0]
+    if times > 1:
+        raise InputError(f'{part.name} has two columns named "{name}". Rename one.')
+    if titles := [row for row in header.above if any(row) and not row[0].startswith("sep=")]:
+        part.notes.append(
+            f"Passed over {count(len(titles), 'row')} above the header of {part.name}, from "
+            f"{' '.join(titles[0]).strip()[:40]!r}."
+        )
+    reader, line = _reader(file, part, header), 0
+    for number in itertools.count(-len(header.above)):
+        place = f"{part.name}, line {line + 1}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if number > 0:
+                yield Row(place, None, _fault(error, line + 1, reader.line_num))
+        else:
+            # Files that were joined end to end repeat their header.
+            stripped = [cell.strip().lstrip("\ufeff") for cell in cells]
+            if number > 0 and any(stripped) and stripped != names:
+                yield _row(place, names, cells)
+        line = reader.line_num
+
+
+def _row(place: str, names: list[str], cells: list[str]) -> Row:
+    named = len(names) - next(i for i, name in enumerate(reversed(names)) if name)
+    if any(cell.strip() for cell in cells[named:]):
+        fault = f"this row has {len(cells)} cells, and the header names {named}.\n"
+        return Row(place, None, f"{fault}Expected quotes around a cell that holds the separator.")
+    padded = itertools.chain(cells, itertools.repeat(_EMPTY))
+    return Row(place, {n: cell or _EMPTY for n, cell in zip(names, padded, strict=False) if n})
+
+
+def _fault(error: csv.Error, first: int, last: int) -> str:
+    if "field limit" in str(error):
+        return TOO_LONG
+    lines = f", which runs to line {last}" if last > first else ""
+    return (
+        f"a quoted cell does not end properly in this row{lines}.\n"
+        'Expected "" for a quote inside a cell, and one " at its end.'
+    )
+
+
+def _lines(file: TextIO, part: Part) -> Iterator[str]:
+    file.seek(0)
+    for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 1), ""), 1):
+        if len(line) > LONGEST_ROW:
+            raise InputError(f"{part.name}, line {number}: {TOO_LONG}")
+        yield line
+
+
+def _reader(file: TextIO, part: Part, header: _Header) -> Any:
+    spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+    options: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": spaced}
+    if header.delimiter == "\t" and _quotes_are_text(file, part, header):
+        options["quoting"] = csv.QUOTE_NONE
+    return csv.reader(_lines(file, part), strict=True, **options)
+
+
+def _quotes_are_text(file: TextIO, part: Part, header: _Header) -> bool:
+    """Many programs write TSV without quoting. That shows if quoting fails and all lines fit."""
+    try:
+        collections.deque(csv.reader(_lines(file, part), delimiter="\t", strict=True), 0)
+    except csv.Error:
+        lines = itertools.islice(_lines(file, part), len(header.above), None)
+        return all(line.count("\t") == len(header.cells) - 1 for line in lines if line.strip())
+    return False
+
+
+def has_header(line: str, is_header: HeaderTest) -> bool:
+    """Whether a `.txt` file that starts with this line is a spreadsheet's tab-separated text."""
+    return "\t" in line and bool(is_header(line.split("\t")))
+
+
+def _find_header(sample: str, is_header: HeaderTest, usual: str) -> _Header | None:
+    stated = re.match(r'"?sep=(.)"?\W*\n', sample)
+    delimiters = stated[1] if stated else usual + _DELIMITERS
+    found = (_header_by(delimiter, sample, is_header) for delimiter in delimiters)
+    return max(filter(None, found), key=lambda header: header[:4], default=None)
+
+
+def _header_by(delimiter: str, sample: str, is_header: HeaderTest) -> _Header | None:
+    """The first row that names a layout's columns, or else the first of the usual width."""
+    rows = [*itertools.islice(csv.reader(io.StringIO(sample), delimiter=delimiter), _SAMPLE_ROWS)]
+    widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    if not any(widths):
+        return None
+
+    def is_known(index: int) -> bool:
+        # One name alone may be a cell of data, unless all above it looks like a title.
+        used = is_header([cell.strip().strip('"') for cell in rows[index]])
+        under_title = index == 0 or not widths[index - 1] or max(widths[:index]) < widths[index]
+        return used > 1 or (used == 1 and under_title)
+
+    known = next(filter(is_known, range(len(rows))), None)
+    usual = collections.Counter(filter(None, widths)).most_common(1)[0][0]
+    index = next(i for i, width in enumerate(widths) if width >= usual) if known is None else known
+    fitting = sum(width <= widths[index] for width in widths[index:])
+    rank = known is not None, -(known or 0), widths[index], fitting
+    return _Header(*rank, rows[:index], rows[index], delimiter)

@@ -1,0 +1,155 @@
+"""Takes a source through the tokenizer into a store, or finds that store in the cache."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kerasft.data import cache, store
+from kerasft.data.encoding import Encoder, Rendered
+from kerasft.data.reading import Findings, Reader
+from kerasft.data.sources.files import File, kind_of
+from kerasft.data.sources.objects import Items
+from kerasft.data.store import Store
+from kerasft.data.tokenizer import Tokenizer
+from kerasft.errors import InputError
+from kerasft.notices import count, inert, notify
+
+# Less than this is tokenized in about a second, and is not worth a place in the cache.
+SMALLEST_FILES, FEWEST_ITEMS = 2**20, 2000
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 1024, 2**20
+_SECONDS_BETWEEN_LINES = 15
+
+
+def tokenized(reader: Reader, tokenizer: Tokenizer) -> tuple[Store, Findings]:
+    files = [part.path for part in reader.source.parts if isinstance(part, File)]
+    states = [cache.file_state(path) for path in files]
+
+    def build(folder: Path, durable: bool) -> None:
+        with store.writing(folder) as writer:
+            _fill(writer, reader, tokenizer)
+            if states != [cache.file_state(path) for path in files]:
+                raise InputError(f"{reader.source.name} changed while it was read. Try again.")
+            writer.finish(vars(reader.findings), durable)
+
+    if content := _content(reader):
+        key = content, dataclasses.asdict(reader.options), tokenizer.identity()
+        found = cache.kept(key, build, reader.source.name)
+    else:
+        found = cache.passing(build)
+    findings = Findings(**found.findings)
+    for then, now in zip(findings.names, reader.findings.names, strict=True):
+        if then != now:  # The same content was first read under another name.
+            findings.notes = [note.replace(then, now, 1) for note in findings.notes]
+            findings.faults = [fault.replace(then, now, 1) for fault in findings.faults]
+    return found, findings
+
+
+def _content(reader: Reader) -> list[Any] | None:
+    """What the cache knows the source by. A generator, or a function's results, have no name."""
+    parts = reader.source.parts
+    if reader.options.formatting_func:
+        return None
+    if isinstance(items := parts[0], Items):
+        if (items.length or 0) < FEWEST_ITEMS or isinstance(items.items, Iterator):
+            return None
+        digest = hashlib.sha256()
+        for row in Items(items.name, items.items).rows(len):
+            digest.update(ascii(row[1:]).encode())
+        return [digest.hexdigest()]
+    paths = [part.path for part in parts if isinstance(part, File)]
+    if sum(path.stat().st_size for path in paths) < SMALLEST_FILES:
+        return None
+    return [(kind_of(path), cache.file_digest(path)) for path in paths]
+
+
+def _fill(writer: store.Writer, reader: Reader, tokenizer: Tokenizer) -> None:
+    """The tokenizer's threads work on one chunk while this one renders the next."""
+    encoder, findings, rows = Encoder(tokenizer), reader.findings, 0
+    added = sorted(tokenizer.added_ids())
+    waiting: collections.deque[tuple[list[Rendered], Future[list[Any]]]] = collections.deque()
+
+    def write() -> None:
+        chunk, encodings = waiting.popleft()
+        examples = list(map(encoder.mark, chunk, encodings.result()))
+        tokens = writer.add(examples, [example.is_text for example in chunk])
+        findings.largest_id = int(tokens.ids.max(initial=findings.largest_id))
+        is_added = np.isin(tokens.ids, added)
+        findings.added_ids = sorted({*findings.added_ids, *tokens.ids[is_added].tolist()})
+        targets = tokens.ids[is_added & tokens.trained].tolist()
+        findings.added_targets = sorted({*findings.added_targets, *targets})
+
+    with ThreadPoolExecutor(1) as pool, _progress(reader) as show:
+        for chunk in _chunks(reader.each(encoder.render)):
+            waiting.append((chunk, pool.submit(encoder.encode, chunk)))
+            for example in chunk:
+                findings.chats += example.is_chat
+                for note in example.notes:
+                    findings.template_notes[note] += 1
+            if len(waiting) > 2:
+                write()
+            show(rows := rows + len(chunk))
+        while waiting:
+            write()
+    if findings.faults and not rows:
+        raise InputError(
+            f"Every row of {reader.source.name} is bad. The first is {findings.faults[0]}"
+        )
+    if not rows:
+        raise InputError(f"{reader.source.name} is empty. Expected at least one row of data.")
+
+
+def _chunks(rendered: Iterator[list[Rendered]]) -> Iterator[list[Rendered]]:
+    chunk, size = list[Rendered](), 0
+    for examples in rendered:
+        for example in examples:
+            chunk.append(example)
+            size += len(example.text or example.tokens or ())
+            if len(chunk) >= _CHUNK_ROWS or size >= _CHUNK_CHARACTERS:
+                yield chunk
+                chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+@contextlib.contextmanager
+def _progress(reader: Reader) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and in a log a line now and then."""
+    title, shown = f"Tokenizing {inert(reader.source.name)}", time.monotonic()
+
+    def write_line(rows: int) -> None:
+        nonlocal shown
+        if time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+            shown, share = time.monotonic(), reader.share_read()
+            notify(f"{title}: {count(rows, 'row')}{'' if share is None else f', {share:.0%}'}.")
+
+    if not sys.stderr.isatty():
+        yield write_line
+        return
+    from rich import console, progress
+
+    text = functools.partial(progress.TextColumn, markup=False)
+    columns = text("{task.description}"), progress.BarColumn(), text("{task.fields[rows]:,} rows")
+    with progress.Progress(
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(title, total=None, rows=0)
+
+        def advance(rows: int) -> None:
+            share = reader.share_read()
+            bar.update(task, total=None if share is None else 1, completed=share, rows=rows)
+
+        yield advance
