@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c r
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
 ON_GPU := $(VENV)/$(if $(HAS_GPU),cuda,test).done
 
-.PHONY: demo test test-slow test-gpu parity lint bench bench-gpu bench-memory bench-resuming lock
+.PHONY: demo test test-slow test-gpu parity lint bench bench-gpu bench-memory bench-preparing bench-resuming lock
 
 demo: $(VENV)/core.done
 	$(BIN)/kerasft demo
@@ -43,6 +43,9 @@ bench-gpu: $(ON_GPU)
 
 bench-memory: $(VENV)/core.done
 	$(BIN)/python -m benchmarks.memory
+
+bench-preparing: $(VENV)/parity.done
+	$(BIN)/python -m benchmarks.preparing $(ARGS)
 
 bench-resuming: $(VENV)/core.done
 	$(BIN)/python -m benchmarks.resuming $(ARGS)

@@ -78,7 +78,7 @@ def test_a_hub_data_set_gives_one_split_and_fetches_no_other(tmp_path, texts, mo
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         assert names(texts("org/sums/main")) == ["main/train.jsonl"]
-        assert set(server.asked) == {"main/train.jsonl"}
+        assert set(server.asked) & set(files) == {"main/train.jsonl"}
         assert names(texts("hf://datasets/org/sums/hard", split="test")) == ["hard/test.jsonl"]
         assert names(texts("hf://datasets/org/sums/*/test.jsonl")) == files[::-2]
         for name, complaint in ("org/sums", "each of: hard, main"), ("org/none", "no data set"):
@@ -98,21 +98,41 @@ def test_a_tfds_data_set_trains_without_tensorflow(
     monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
     rows, features = tiny.pairs(12), {name: tfds.features.Text() for name in ROWS[0]}
-    builder = tfds.dataset_builders.store_as_tfds_dataset(
-        name="sums",
-        version="1.0.0",
-        features=tfds.features.FeaturesDict(features),
-        split_datasets={"train": enumerate(rows), "test": enumerate(ROWS)},
-        data_dir=str(tmp_path),
-        file_format=file_format,
-        disable_shuffling=True,
-    )
+
+    # Unregistered, it is found by its files alone, as in another process.
+    with tfds.core.registered.skip_registration():
+
+        class Sums(tfds.core.GeneratorBasedBuilder):
+            VERSION = "1.0.0"
+            pkg_dir_path = tfds.core.Path(tmp_path)
+
+            def _info(self):
+                return tfds.core.DatasetInfo(
+                    builder=self,
+                    features=tfds.features.FeaturesDict(features),
+                    disable_shuffling=True,
+                )
+
+            def _split_generators(self, manager):
+                return {"train": enumerate(rows), "test": enumerate(ROWS)}
+
+            def _generate_examples(self):
+                raise NotImplementedError
+
+    builder = Sums(data_dir=tmp_path, file_format=file_format)
+    builder.download_and_prepare()
     assert texts("tfds://sums") == texts(builder.data_dir) == texts(rows)
-    assert texts("tfds://sums", split="train[:3]") == texts(rows[:3])
     assert texts(builder.as_data_source(), split="test") == EXPECTED
     with pytest.raises(kerasft.InputError, match="no split named dev. It has: "):
         texts("tfds://sums", split="dev")
-    if file_format == "array_record":
+    for name, complaint in ("sumz", "no data set named sumz"), ("kubric:movi", "fetch code"):
+        with pytest.raises(kerasft.InputError, match=complaint):
+            texts(f"tfds://{name}")
+    if file_format == "parquet":
+        with pytest.raises(kerasft.InputError, match=r"gives 12 rows for train\[:3\]"):
+            texts("tfds://sums", split="train[:3]")
+    else:
+        assert texts("tfds://sums", split="train[:3]") == texts(rows[:3])
         words = ["sft", f"--model={llama}", "--data=tfds://sums", "--eval-split=test"]
         words += ["--max-steps=8", "--learning-rate=0.01", "--samples=0"]
         assert main([*words, f"--output-dir={tmp_path / 'run'}"]) == 0

@@ -6,17 +6,21 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
 
 from kerasft.data.fields import as_json
 from kerasft.errors import InputError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja reaches `message.role` by way of an exception, which is much of a template's time.
+        # The general checks on `message.role` and `loop.first` would be a third of the time.
+        if type(obj) is jinja2.runtime.LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
             return obj[attribute]
         return super().getattr(obj, attribute)

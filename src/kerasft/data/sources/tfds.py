@@ -1,12 +1,14 @@
 """Opens a split of a TensorFlow Datasets data set, without TensorFlow."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 from kerasft.data.sources import splits
 from kerasft.data.sources.objects import Items
 from kerasft.data.sources.parts import Source
-from kerasft.errors import InputError, brief
+from kerasft.errors import InputError, brief, suggest
 
 PREFIX = "tfds://"
 
@@ -30,18 +32,33 @@ def open_dataset(text: str, split: str | None) -> Source:
         if not split or split.isidentifier():
             split = splits.choose(text, list(builder.info.splits), split)
         items = builder.as_data_source(split=split)
+        # TFDS's reader of Parquet takes whole files, whatever slice is asked for.
+        if len(items) != (wanted := builder.info.splits[split].num_examples):
+            raise InputError(
+                f"TFDS gives {len(items):,} rows for {split} of {text}, not {wanted:,}. Use a "
+                "whole split, or build the data set with --file_format=array_record."
+            )
     except InputError:
         raise
     except Exception as error:  # A builder is another author's code.
         raise InputError(
-            f"TFDS cannot open {text} ({brief(error)}). Check the name and TFDS_DATA_DIR. Without "
+            f"TFDS cannot open {text} ({brief(error)}). Without "
             "TensorFlow, it must be built with --file_format=array_record or parquet."
         ) from None
     return Source(text, [Items(f"{text} ({split})", items)], split, is_files=False)
 
 
 def _prepared(tfds: Any, name: str) -> Any:
-    builder = tfds.builder(name, try_gcs=False)
+    if re.match(r"[\w-]+:[A-Za-z]", name):
+        raise InputError(f"{name} would fetch code, which kerasft never runs. Build it with TFDS.")
+    try:
+        # TFDS reads the variable only when it is imported.
+        builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"), try_gcs=False)
+    except tfds.core.registered.DatasetNotFoundError:
+        raise InputError(
+            f"TFDS has no data set named {name}. Check the name, and set TFDS_DATA_DIR to where "
+            f"it was built.{suggest(name, tfds.list_builders(with_community_datasets=False))}"
+        ) from None
     if not builder.is_prepared():
         builder.download_and_prepare(file_format="array_record")
     return builder
