@@ -29,7 +29,8 @@ def main() -> None:
     parser.add_argument("--as-trl", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.as_trl:
-        return prepare_with_trl(arguments.model, arguments.as_trl[0], int(arguments.as_trl[1]))
+        prepare_with_trl(arguments.model, arguments.as_trl[0], int(arguments.as_trl[1]))
+        return
 
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["KERASFT_CACHE"] = f"{scratch}/kerasft"

@@ -18,8 +18,9 @@ def examples_in(batch):
     return [tuple(ids) for ids in np.split(batch["token_ids"][mask], starts[1:])]
 
 
-@given(st.lists(st.integers(1, 40), min_size=1, max_size=60), st.integers(40, 100))
-def test_packing_places_every_example_once_and_overfills_no_row(lengths, capacity):
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=60), st.sampled_from([7, 40, 1025, 99_999]))
+def test_packing_places_every_example_once_and_overfills_no_row(shares, capacity):
+    lengths = [max(round(share * capacity), 1) for share in shares]
     packings = (
         packing.pack_tightly(np.array(lengths), capacity, 0),
         packing.pack_in_order(np.array(lengths), capacity),
@@ -30,6 +31,16 @@ def test_packing_places_every_example_once_and_overfills_no_row(lengths, capacit
     fills = sorted(sum(lengths[i] for i in row) for row in tight)
     assert max(fills + [sum(lengths[i] for i in row) for row in ordered]) <= capacity
     assert len(fills) == 1 or fills[0] + fills[1] > capacity
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rows_are_full_even_without_short_examples_to_fill_the_gaps(seed):
+    lengths = 97 + np.random.default_rng(seed).gamma(2.5, 48, 3000).astype(int)
+    for scale in 1, 33:
+        rows = packing.pack_tightly(lengths * scale - 1, 1024 * scale + 5, 0)
+        assert sorted(rows.examples) == list(range(3000))
+        assert rows.fills(lengths * scale - 1).max() <= 1024 * scale + 5
+        assert (lengths * scale - 1).sum() / ((1024 * scale + 5) * len(rows)) > 0.99
 
 
 def test_every_example_appears_once_in_each_epoch(llama):

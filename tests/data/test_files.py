@@ -103,6 +103,12 @@ def test_tabs_without_quoting_keep_their_quotes(tmp_path, texts):
     assert texts(tmp_path / "a.tsv") == ['"Hi" I said|"Yes"']
 
 
+def test_quotes_that_were_not_doubled_are_kept_and_reported(tmp_path, texts, caplog):
+    (tmp_path / "a.csv").write_text('prompt,completion\n"a","Say "hi", then "bye.""\nb,c\n')
+    assert texts(tmp_path / "a.csv") == ['a|Say "hi", then "bye."', "b|c"]
+    assert "line 2: quotes inside a cell are not doubled" in caplog.text
+
+
 def test_a_cell_that_is_a_columns_name_is_not_the_header(tmp_path, texts):
     (tmp_path / "a.csv").write_text("act,line\nfirst,text\nsecond,more\n")
     with pytest.raises(kerasft.InputError, match="--columns prompt=act,completion=line"):

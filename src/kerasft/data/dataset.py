@@ -138,6 +138,8 @@ class Dataset:
         settings = (self._rows_per_step, self.max_length, asked.packing, asked.shuffle, asked.seed)
         digest = hashlib.sha256(repr(settings).encode())
         digest.update(self.corpus.records.digests().data)
+        if not self._rows.is_best_fit:
+            digest.update(b"exact sums")
         if self.corpus.weights:
             digest.update(self.examples.table["start"].astype("<i8").data)
         return digest.hexdigest()[:16]

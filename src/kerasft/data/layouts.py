@@ -153,6 +153,8 @@ def unrecognised(
     guess = f"prompt={first},completion={rest[0]}" if rest else f"text={first}"
     if lists and row[lists[0]] and isinstance(row[lists[0]][0], Mapping):
         guess = f"messages={lists[0]}"
+    if "prompt" in row and "chosen" in row:
+        guess = "prompt=prompt,completion=chosen"
     guess = f"'{guess}'" if re.search(r"[^\w=,.-]", guess) and "'" not in guess else guess
     return InputError(
         f"{place}: expected {_EXPECTED}. The columns are: {listed(row)}.\n"

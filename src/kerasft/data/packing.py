@@ -1,12 +1,19 @@
 """Groups examples into rows, from their lengths alone."""
 
 import bisect
+import collections
+import itertools
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.integer]
+_FULL_ENOUGH = 0.99
+# The search for exact sums grows with the square of a row's length, so that is measured in units.
+_MOST_UNITS = 1024
 
 
 @dataclass(frozen=True)
@@ -16,6 +23,8 @@ class Packing:
     # The examples' indices, row after row, and where in them each row starts; then their count.
     examples: Integers
     starts: Integers
+    # False if best fit would have given other rows, which a fingerprint must tell apart.
+    is_best_fit: bool = True
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -27,11 +36,11 @@ class Packing:
         return np.add.reduceat(lengths[self.examples], self.starts[:-1])
 
 
-def _packing(order: Integers, rows: list[int]) -> Packing:
+def _packing(order: Integers, rows: list[int], is_best_fit: bool = True) -> Packing:
     """Example `order[i]` went into `rows[i]`."""
     places = np.array(rows)
     starts = np.concatenate([[0], np.bincount(places).cumsum()])
-    return Packing(order[np.argsort(places, kind="stable")], starts)
+    return Packing(order[np.argsort(places, kind="stable")], starts, is_best_fit)
 
 
 def one_each(lengths: Integers) -> Packing:
@@ -39,13 +48,27 @@ def one_each(lengths: Integers) -> Packing:
 
 
 def pack_tightly(lengths: Integers, capacity: int, seed: int) -> Packing:
-    """Best fit, longest first. Ties are shuffled, so that a sorted file gives mixed rows."""
+    """By best fit, or where that leaves gaps, by exact sums if those take fewer rows.
+
+    Examples of one length are shuffled, so that a sorted file gives mixed rows.
+    """
     order = np.random.default_rng(seed).permutation(len(lengths))
     order = order[np.argsort(-lengths[order], kind="stable")]
+    fitted = _packing(order, _best_fit(lengths[order].tolist(), capacity))
+    if lengths.sum() >= _FULL_ENOUGH * capacity * len(fitted):
+        return fitted
+    unit = math.ceil(capacity / _MOST_UNITS)
+    units = np.minimum(-(-lengths[order] // unit), capacity // unit)
+    summed = _packing(order, _exact_sums(units.tolist(), capacity // unit), is_best_fit=False)
+    return min(fitted, summed, key=len)
+
+
+def _best_fit(longest_first: list[int], capacity: int) -> list[int]:
+    """Each example's row: the fullest that has room for it."""
     rows, opened = list[int](), 0
     rows_by_space: dict[int, list[int]] = {}
     spaces: list[int] = []
-    for length in lengths[order].tolist():
+    for length in longest_first:
         at = bisect.bisect_left(spaces, length)
         if at == len(spaces):
             space, row, opened = capacity, opened, opened + 1
@@ -60,7 +83,44 @@ def pack_tightly(lengths: Integers, capacity: int, seed: int) -> Packing:
         else:
             rows_by_space[space] = [row]
             bisect.insort(spaces, space)
-    return _packing(order, rows)
+    return rows
+
+
+def _exact_sums(longest_first: list[int], capacity: int) -> list[int]:
+    """Each example's row. A row's lengths are chosen to fill it, and repeated while they last."""
+    left = collections.Counter(longest_first)
+    rows_by_length: dict[int, list[int]] = {length: [] for length in left}
+    opened = 0
+    while left:
+        chosen = _fullest_row(left, capacity)
+        repeats = min(left[length] // count for length, count in chosen.items())
+        for length, count in chosen.items():
+            rows_by_length[length] += [*range(opened, opened + repeats)] * count
+            left[length] -= count * repeats
+            if not left[length]:
+                del left[length]
+        opened += repeats
+    return list(itertools.chain.from_iterable(rows_by_length.values()))
+
+
+def _fullest_row(left: Mapping[int, int], capacity: int) -> Mapping[int, int]:
+    """The longest example, and the longest others that fill the row, or else come nearest."""
+    longest = next(iter(left))
+    space = capacity - longest
+    # Bit `n` of `sums` is set if some of the lengths that were tried add up to `n`.
+    sums, within, tried = 1, 2 ** (space + 1) - 1, list[tuple[int, int]]()
+    for length, count in left.items():
+        for _ in range(min(count - (length == longest), space // length)):
+            tried.append((length, sums))
+            sums |= (sums << length) & within
+        if sums.bit_length() > space:
+            break
+    chosen, total = collections.Counter([longest]), sums.bit_length() - 1
+    for length, without in reversed(tried):
+        if not without >> total & 1:
+            chosen[length] += 1
+            total -= length
+    return chosen
 
 
 def pack_in_order(lengths: Integers, capacity: int) -> Packing:

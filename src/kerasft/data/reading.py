@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from kerasft.data import fields, layouts
 from kerasft.data.chats.messages import Chat
+from kerasft.data.chats.template import OTHER_TEMPLATE
 from kerasft.data.examples import Example, example_of
 from kerasft.data.layouts import Layout
 from kerasft.data.sources.objects import plain
@@ -105,6 +106,8 @@ class Reader:
     def _bad(self, place: str, fault: str) -> None:
         if not self.options.skip_bad_rows:
             fix = "Fix the row, or pass --skip-bad-rows to leave it out."
+            if fault.endswith(OTHER_TEMPLATE):
+                fix = "Or pass --skip-bad-rows to leave such rows out."
             raise InputError(inert(f"{place}: {fault} {fix}")) from None
         self.findings.bad_rows += 1
         if len(self.findings.faults) < _BAD_ROWS_KEPT:

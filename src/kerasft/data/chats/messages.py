@@ -73,7 +73,7 @@ def _message(value: Any, field: str) -> Message:
     if role_key not in value:
         fields.refuse(field, value, "an object with role and content, or with from and value")
     spelled, content = value[role_key], value.get(key)
-    role = _ROLES.get(spelled.lower()) if isinstance(spelled, str) else None
+    role = _ROLES.get(spelled.strip().lower()) if isinstance(spelled, str) else None
     if role is None:
         fields.refuse(f"{field}.{role_key}", spelled, "system, user, assistant or tool")
     if len(value) == 2 and isinstance(content, str) and spelled != "function_call":

@@ -57,7 +57,7 @@ class Rendering:
             self.spans.append((start, stop))
 
     def _refuse(self, fault: str) -> NoReturn:
-        raise BadRowError(f"{self._template.name} {fault}.\nChange the chat, or {OTHER_TEMPLATE}.")
+        raise BadRowError(f"{self._template.name} {fault}.\n{OTHER_TEMPLATE}")
 
     def _named(self, turn: int) -> str:
         return f"message {turn + self._shift} ({self._chat.messages[turn].role})"

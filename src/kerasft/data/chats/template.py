@@ -23,7 +23,7 @@ _FUNCTION = {"name": f"f{_NAME}", "description": "A tool.", "parameters": _SCHEM
 TOOLS = [{"type": "function", "function": _FUNCTION}]
 _INSTRUCTED = Message("system", _SYSTEM)
 _FAULTS = jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError
-OTHER_TEMPLATE = "give another template with --chat-template FILE, or --chat-template default"
+OTHER_TEMPLATE = "Give another template with --chat-template FILE, or --chat-template default."
 
 
 class _Style(NamedTuple):
@@ -105,9 +105,7 @@ class Template:
         try:
             return self._compiled.render(variables)
         except (*_FAULTS, RecursionError) as error:
-            raise BadRowError(
-                f"{self.name} refuses this chat: {error}\nChange the chat, or {OTHER_TEMPLATE}."
-            ) from None
+            raise BadRowError(f"{self.name} refuses this chat: {error}\n{OTHER_TEMPLATE}") from None
 
     def _spelled(self, message: Message) -> dict[str, Any]:
         style = self._style

@@ -6,6 +6,7 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TextIO
 
 from kerasft.data.sources.parts import LONGEST_ROW, TOO_LONG, EmptyCell, HeaderTest, Part, Row
@@ -43,7 +44,8 @@ def read(file: TextIO, part: Part, is_header: HeaderTest, usual: str) -> Iterato
             f"Passed over {count(len(titles), 'row')} above the header of {part.name}, from "
             f"{' '.join(titles[0]).strip()[:40]!r}."
         )
-    reader, line = _reader(file, part, header), 0
+    lines = _Lines(file, part)
+    reader, line = csv.reader(lines, strict=True, **_dialect(lines, header)), 0
     for number in itertools.count(-len(header.above)):
         place = f"{part.name}, line {line + 1}"
         try:
@@ -51,7 +53,12 @@ def read(file: TextIO, part: Part, is_header: HeaderTest, usual: str) -> Iterato
         except StopIteration:
             return
         except csv.Error as error:
-            if number > 0:
+            is_one_line = reader.line_num == line + 1
+            cells = _with_bare_quotes(lines.latest, header.delimiter) if is_one_line else []
+            if number > 0 and len(cells) == len(names):
+                part.notes.append(f"{place}: quotes inside a cell are not doubled, and were kept.")
+                yield _row(place, names, cells)
+            elif number > 0:
                 yield Row(place, None, _fault(error, line + 1, reader.line_num))
         else:
             # Files that were joined end to end repeat their header.
@@ -70,6 +77,17 @@ def _row(place: str, names: list[str], cells: list[str]) -> Row:
     return Row(place, {n: cell or _EMPTY for n, cell in zip(names, padded, strict=False) if n})
 
 
+def _with_bare_quotes(line: str, delimiter: str) -> list[str]:
+    """The cells of a line such as `a,"say "hi""`, if the quotes inside each come in pairs."""
+    edge = re.escape(delimiter)
+    cell = re.compile(rf'(?:"((?:[^"]*+"[^"]*+")*?[^"]*+)"|([^"{edge}]*+)){edge}')
+    cells, at, text = [], 0, line.rstrip("\n") + delimiter
+    while found := cell.match(text, at):
+        cells.append(found[1] or found[2] or "")
+        at = found.end()
+    return cells if at == len(text) else []
+
+
 def _fault(error: csv.Error, first: int, last: int) -> str:
     if "field limit" in str(error):
         return TOO_LONG
@@ -80,29 +98,38 @@ def _fault(error: csv.Error, first: int, last: int) -> str:
     )
 
 
-def _lines(file: TextIO, part: Part) -> Iterator[str]:
-    file.seek(0)
-    for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 1), ""), 1):
-        if len(line) > LONGEST_ROW:
-            raise InputError(f"{part.name}, line {number}: {TOO_LONG}")
-        yield line
+@dataclass
+class _Lines:
+    """Each iteration starts from the top."""
+
+    file: TextIO
+    part: Part
+    latest: str = ""
+
+    def __iter__(self) -> Iterator[str]:
+        self.file.seek(0)
+        for number, line in enumerate(iter(lambda: self.file.readline(LONGEST_ROW + 1), ""), 1):
+            if len(line) > LONGEST_ROW:
+                raise InputError(f"{self.part.name}, line {number}: {TOO_LONG}")
+            self.latest = line
+            yield line
 
 
-def _reader(file: TextIO, part: Part, header: _Header) -> Any:
+def _dialect(lines: _Lines, header: _Header) -> dict[str, Any]:
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
     options: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": spaced}
-    if header.delimiter == "\t" and _quotes_are_text(file, part, header):
+    if header.delimiter == "\t" and _quotes_are_text(lines, header):
         options["quoting"] = csv.QUOTE_NONE
-    return csv.reader(_lines(file, part), strict=True, **options)
+    return options
 
 
-def _quotes_are_text(file: TextIO, part: Part, header: _Header) -> bool:
+def _quotes_are_text(lines: _Lines, header: _Header) -> bool:
     """Many programs write TSV without quoting. That shows if quoting fails and all lines fit."""
     try:
-        collections.deque(csv.reader(_lines(file, part), delimiter="\t", strict=True), 0)
+        collections.deque(csv.reader(lines, delimiter="\t", strict=True), 0)
     except csv.Error:
-        lines = itertools.islice(_lines(file, part), len(header.above), None)
-        return all(line.count("\t") == len(header.cells) - 1 for line in lines if line.strip())
+        rows = itertools.islice(lines, len(header.above), None)
+        return all(row.count("\t") == len(header.cells) - 1 for row in rows if row.strip())
     return False
 
 
