@@ -47,6 +47,14 @@ def test_inspect_colours_a_terminal_and_lists_every_bad_row(
     assert re.findall(r"Skipped .*, line (\d+)", caplog.text) == [*map(str, range(25, 40))]
 
 
+def test_columns_apply_to_the_sources_that_have_them(llama, chats_file, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("question,answer\na,b\n")
+    words = ["inspect", f"--model={llama}", "--data=a.csv", f"--eval-data={chats_file}"]
+    assert main([*words, "--columns=prompt=answer,completion=question"]) == 0
+    assert "⟦a<|end|>⟧" in capsys.readouterr().out
+    assert main([*words, "--columns=prompt=answr,completion=question"]) == 2
+
+
 def test_what_inspect_prints_is_data_again(llama, chats_file, tmp_path, capsys):
     main(["inspect", f"--model={llama}", f"--data={chats_file}", "--json"])
     (tmp_path / "ids.jsonl").write_text(printed := capsys.readouterr().out)

@@ -29,7 +29,7 @@ def weightless(tmp_path):
         ("--eval-fraction 10", "below 1"),
         ("--scheduler step", "constant or linear or cosine"),
         ("--data chat.jsonl", "chat.jsonl does not exist. Did you mean chats.jsonl"),
-        ("--data .", "holds no JSON, CSV"),
+        ("--data .", "line 1: expected messages"),
         ("--eval-data nothing.jsonl", "nothing.jsonl does not exist"),
         ("--chat-template nothing.jinja", "nothing.jinja does not exist"),
         ("--model ./weightles", "neither a folder nor a hub name.*Did you mean weightless"),

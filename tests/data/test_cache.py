@@ -77,6 +77,19 @@ def test_a_large_files_digest_is_remembered_until_it_is_touched(load, tmp_path, 
     assert cache.file_digest(path) != first
 
 
+def test_rows_that_can_be_read_only_once_are_not_used_up_for_a_key(load):
+    class Bar:
+        rows = iter(tiny.chats(5))
+
+        def __iter__(self):
+            yield from self.rows
+
+        def __len__(self):
+            return 5
+
+    assert load(Bar())[0] == load(tiny.chats(5))[0]
+
+
 def test_a_damaged_entry_is_made_again(load, chats_file, caplog):
     ids, _ = load(chats_file)
     (path,) = cache.root().glob("*/trained")

@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import decimal
 import gzip
 import io
 import json
@@ -109,6 +110,37 @@ def test_quotes_that_were_not_doubled_are_kept_and_reported(tmp_path, texts, cap
     assert "line 2: quotes inside a cell are not doubled" in caplog.text
 
 
+def test_quotes_that_may_be_text_are_reported(tmp_path, texts, caplog):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\na\tb\nc\t"Twas\nd\t6 ft 2"\n')
+    texts(tmp_path / "a.tsv")
+    assert "line 3: quotes join several lines" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["“CAFÉ”", "« déjà…\xa0»"])
+def test_windows_punctuation_beside_a_letter_is_neither_utf8_nor_cyrillic(tmp_path, texts, text):
+    (tmp_path / "a.csv").write_bytes(f"text\n{text}".encode("cp1252"))
+    assert texts(tmp_path / "a.csv") == [f"|{text}"]
+
+
+def test_a_tables_cells_may_hold_messages_as_json(tmp_path, ids):
+    turns = [[turn] for turn in tiny.chat("a", "b")["messages"]]
+    (tmp_path / "a.csv").write_text(as_table([map(json.dumps, turns)]))
+    assert ids(tmp_path / "a.csv") == ids([tiny.chat("a", "b")])
+    (tmp_path / "a.csv").write_text(as_table([map(repr, turns)]))
+    with pytest.raises(kerasft.InputError, match="a list of messages, or that as JSON"):
+        ids(tmp_path / "a.csv")
+
+
+def test_typed_columns_are_spelled_as_they_were_written(texts):
+    table = pa.table({"prompt": [decimal.Decimal("1.50")], "answer": pa.array([0.1], "float32")})
+    assert texts(table) == ["1.50|0.1"]
+
+
+def test_rows_with_a_role_are_not_messages(tmp_path, texts):
+    (tmp_path / "a.json").write_text(json.dumps([{"role": "doctor"} | row for row in ROWS]))
+    assert texts(tmp_path / "a.json") == EXPECTED
+
+
 def test_a_cell_that_is_a_columns_name_is_not_the_header(tmp_path, texts):
     (tmp_path / "a.csv").write_text("act,line\nfirst,text\nsecond,more\n")
     with pytest.raises(kerasft.InputError, match="--columns prompt=act,completion=line"):
@@ -156,7 +188,8 @@ def message(**fields):
 
 BAD_LINES = [
     (message(role="assistent", content=""), r'messages\[0\].role is "assistent"'),
-    (message(), r"messages\[0\].content is null"),
+    (message(text="a"), r'messages\[0\] is .*"text".*a message with "content"'),
+    (message(content=None), r"messages\[0\].content is null"),
     (message(content=True), r"messages\[0\].content is true"),
     (message(content="\ud83d"), ".*half of a character"),
     (message(content=[{"type": "image"}]), r'messages\[0\].content\[0\].type is "image"'),
@@ -192,7 +225,8 @@ def test_a_bad_row_is_named_or_skipped_and_counted(tmp_path, tokenizer, caplog, 
     [
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: this row has 3 cells"),
         ("a.csv", b'prompt,completion\n"a\nb",c\nd,\n', "line 4: completion is empty"),
-        ("a.csv", b'prompt,completion\n"a\nb",c\nd,"e\nf,g\n', "line 4: .*runs to line 5"),
+        ("a.csv", b'prompt,completion\n"a\nb",c\nd,"e"f"\n', "line 4: a quoted cell"),
+        ("a.jsonl", b'{"prompt": }\n {"prompt": "a\\nb", "completion": "c"}', "line 1: not valid"),
         ("a.csv", b'prompt,completion\n"a\nb",c\n\xc3\xa9,\xe9\n', "line 4: .*0xe9, which is not"),
         ("a.json", b'[\n {"prompt": "a\\nb", "completion": "c"},\n', "line 3: the file ends"),
         (
@@ -216,10 +250,12 @@ def test_a_bad_row_of_any_format_is_named(tmp_path, texts, name, content, compla
         ("a.csv", "text\nこんにちは".encode("shift_jis"), "not text in UTF-8"),
         ("a.csv", b"text,text\na,b", 'two columns named "text"'),
         ("a.csv", b"prompt,completion\n", "is empty"),
+        ("a.csv", b'text\na\n"b\nc\nd\n', "(?s)line 3: a quoted cell.*runs to line 5"),
+        ("a.json", b'{"text": "a"}\n{"text": b}{"text": "c"}', "line 2: not valid"),
         ("a.csv", b"PK\x03\x04", "workbook"),
         ("a.jsonl", b"", "is empty"),
         ("a.jsonl", '{"text": "a"}'.encode("utf-16")[:-1], "is damaged"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cannot be unpacked"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "cannot be unpacked"),
         ("a.json", b'[{"text": "a"}, {"text": b}, {"text": "c"}]', "line 1, object 2: not valid"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("a.parquet", b"text", "not a whole Parquet file"),

@@ -34,6 +34,7 @@ def share(*turns):
         (share(("human", "a"), ("gpt", "cat")) | {"system": "on"}, "ShareGPT", INSTRUCTED),
         (tiny.chat("a", PARTS), "messages", CHAT),
         ({"messages": json.dumps(CHAT["messages"])}, "messages", CHAT),
+        ({"instruction": "a", "input": "", "output": "cat", "text": "a cat"}, "Alpaca", CHAT),
         (CHAT["messages"], "messages", CHAT),
         (CHAT | {"question": "other", "answer": "other"}, "messages", CHAT),
     ],
@@ -77,6 +78,16 @@ def test_columns_give_other_names(ids):
 def test_columns_that_are_not_used_are_named(ids, caplog):
     ids([{"input": "a", "output": "b"}, {"input": "a", "output": "b", "instruction": "c"}])
     assert "Columns that are not used: instruction." in caplog.text
+    ids([{"messages": [turn | {"masked": True} for turn in CHAT["messages"]]}])
+    assert "not used: messages[].masked." in caplog.text
+
+
+@pytest.mark.parametrize("switch", [{"train": False}, {"loss_mask": 0}, {"Weight": 0}])
+def test_a_reply_can_be_switched_off_by_other_names(ids, switch):
+    def row(more):
+        return {"messages": [t | more if n == 1 else t for n, t in enumerate(TURNS["messages"])]}
+
+    assert ids([row(switch)]) == ids([row({"weight": 0})]) != ids([TURNS])
 
 
 @pytest.mark.parametrize(
@@ -93,9 +104,9 @@ def test_columns_that_are_not_used_are_named(ids, caplog):
             "prompt=problem,completion=solution or --columns prompt=problem,completion=answer",
         ),
         (
-            {"instruction": "", "input": "", "output": "", "text": ""},
+            {"instruction": "", "input": "", "output": "", "input_ids": []},
             None,
-            "completion=output,input=input or --columns text=text",
+            "completion=output,input=input or --columns input_ids=input_ids",
         ),
         ({"input_ids": [5, 6], "labels": [6, 1]}, None, r"labels\[0\] is 6.\n.*not shifted"),
         ({"input_ids": [5, 6], "labels": [6]}, None, "labels has 1 values, and input_ids 2"),

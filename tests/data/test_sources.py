@@ -37,7 +37,11 @@ def test_a_glob_and_a_folder_are_read_in_counting_order(tmp_path, texts):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["{}.jsonl", "{}/0.jsonl", "data/{}-00000-of-00001.jsonl", "sums_{}.json"]
+    "pattern",
+    [
+        *("{}.jsonl", "{}/0.jsonl", "data/{}-00000-of-00001.jsonl", "sums_{}.json", "{}set.json"),
+        *("training/{}.jsonl", "training_data_{}.jsonl"),
+    ],
 )
 def test_a_folder_of_splits_uses_train_and_says_so(tmp_path, texts, caplog, pattern):
     write(tmp_path, *map(pattern.format, ("train", "val", "test")))
@@ -53,12 +57,20 @@ def test_a_folder_of_splits_uses_train_and_says_so(tmp_path, texts, caplog, patt
         (["a.jsonl"], "test", "has no splits"),
         (["a.jsonl", "notes.txt"], None, r"several formats.*\*.jsonl"),
         (["main/train.json", "hard/train.json"], None, "each of: hard, main"),
+        (["data/all/train.json", "data/math/train.json"], None, "each of: data/all, data/math"),
         (["README.md"], None, "holds no JSON"),
     ],
 )
 def test_an_unclear_folder_is_refused(tmp_path, texts, files, split, complaint):
     with pytest.raises(kerasft.InputError, match=complaint):
         texts(write(tmp_path, *files), split=split)
+
+
+def test_files_that_are_passed_over_are_named(tmp_path, texts, caplog):
+    assert names(texts(write(tmp_path, "state.jsonl", "b.jsonl.zst"))) == ["state.jsonl"]
+    assert "in no format that kerasft reads: b.jsonl.zst" in caplog.text
+    assert names(texts(write(tmp_path, "our_training.jsonl"))) == ["our_training.jsonl"]
+    assert "named for no split: state.jsonl" in caplog.text
 
 
 def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, texts, monkeypatch):
@@ -146,6 +158,7 @@ def test_a_tfds_data_set_trains_without_tensorflow(
     [
         iter,
         pd.DataFrame,
+        lambda rows: pd.DataFrame(rows).to_dict("list"),
         grain.MapDataset.source,
         lambda rows: grain.MapDataset.source(rows).to_iter_dataset(),
         lambda rows: {"test": rows[:1], "train": rows},
@@ -161,6 +174,11 @@ def test_a_dataframe_from_parquet_holds_chats_and_a_missing_cell_is_not_nan(tmp_
     assert ids(pd.read_parquet(tmp_path / "a.parquet")) == ids(tiny.chats(3))
     with pytest.raises(kerasft.InputError, match="row 2: completion is null"):
         ids(pd.DataFrame([*ROWS, {"prompt": "c"}]))
+
+
+def test_a_gap_in_a_dataframe_leaves_whole_numbers_whole(texts):
+    frame = pd.DataFrame({"prompt": np.float32([0.1, 2]), "answer": [3, None]})
+    assert texts(frame, skip_bad_rows=True) == ["0.1|3"]
 
 
 def test_a_formatting_func_gives_a_text_or_any_layout(tmp_path, texts, ids):

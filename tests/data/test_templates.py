@@ -98,6 +98,21 @@ def test_a_template_that_cannot_show_a_call_or_tools_says_so(tokenizer, caplog):
     assert "does not show the tools' definitions in 1 chat" in caplog.text
 
 
+def test_a_template_may_compare_user_turns(tokenizer):
+    """Mistral's puts the tools before every user turn that equals the last."""
+    test = "{% if m == messages | selectattr('role', 'eq', 'user') | list | last %}!{% endif %}"
+    tokenizer.chat_template = calling("{{ c.function.arguments }}").replace("<|s", f"{test}<|s", 1)
+    row = tiny.chat("yes", "cat", "yes")
+    row["messages"].append({"role": "assistant", "tool_calls": [tiny.call("Oslo")]})
+    text, trained = only(row, tokenizer)
+    assert (text.count("!"), trained) == (2, ["cat<|end|>", 'weather({"city": "Oslo"})<|end|>'])
+
+
+def test_a_system_column_asks_for_a_template_even_if_its_first_cell_is_empty(gpt2):
+    rows = [{"system": system, "prompt": "a", "completion": "b"} for system in ("", "on")]
+    assert len(kerasft.load_dataset(rows, Preset(gpt2).tokenizer).examples) == 2
+
+
 def test_a_rows_own_values_reach_the_template(tokenizer):
     tokenizer.chat_template = "{{ mood }}{{ documents[0].text if documents }}" + tiny.CHATML
     row = {"chat_template_kwargs": {"mood": "red"}, "documents": [{"text": "mat"}]}

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kerasft.data import fields
 from kerasft.data.chats.messages import Chat, Message, parse_messages, parse_tools
 from kerasft.data.layouts import Layout, listed
-from kerasft.data.sources.parts import BadRowError, Passage
+from kerasft.data.sources.parts import BadRowError, MessagesCell, Passage
 from kerasft.data.store import Tokens
 
 _IGNORED_LABEL = -100
@@ -76,18 +76,17 @@ def _chat(messages: tuple[Message, ...], found: _Found) -> Chat:
 
 def _pair(found: _Found, separator: str) -> Pair | Chat:
     prompt, completion = found["prompt"], found["completion"]
-    if isinstance(prompt[0], list):
+    is_chat = [isinstance(value, list | MessagesCell) for value, _ in (prompt, completion)]
+    if is_chat[0]:
         before = tuple(turn._replace(trained=False) for turn in parse_messages(*prompt))
     else:
         text = fields.text(*prompt)
         if "input" in found and (more := fields.text(*found["input"])).strip():
             text += f"\n\n{more}"
-        if found.keys() <= {"prompt", "completion", "input"} and not isinstance(
-            completion[0], list
-        ):
+        if found.keys() <= {"prompt", "completion", "input"} and not is_chat[1]:
             return Pair(text, fields.text(*completion), separator)
         before = (*_history(found), Message("user", text))
-    if isinstance(completion[0], list):
+    if is_chat[1]:
         return _chat(before + parse_messages(*completion), found)
     reasoning = fields.text(*found["reasoning"]) if "reasoning" in found else ""
     return _chat((*before, Message("assistant", fields.text(*completion), True, reasoning)), found)

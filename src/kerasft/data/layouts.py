@@ -91,6 +91,8 @@ def candidates(row: Mapping[Any, Any], columns: Mapping[str, str] | None) -> lis
     # Data sets often keep a chat's first prompt and reply in columns beside it.
     usual = [f for f in filled if all(name == _simple(c) for name, c in f.needed.items())]
     is_settled = len(usual) == 1 and usual[0].needed.keys() & {"messages", "prompt"}
+    if [each.name for each in filled] == ["Alpaca", "text"]:  # That text is the others, formatted.
+        return filled[:1]
     return usual if is_settled else filled
 
 
@@ -149,7 +151,9 @@ def unrecognised(
         )
     lists = [column for column, value in row.items() if isinstance(value, list)]
     texts = [column for column, value in row.items() if isinstance(value, str)] or [*row]
-    first, *rest = [column for column in texts if _simple(column) != "id"] or ["COLUMN"]
+    first, *rest = [
+        column for column in texts if not re.fullmatch(r"id|column_1", _simple(column))
+    ] or ["COLUMN"]
     guess = f"prompt={first},completion={rest[0]}" if rest else f"text={first}"
     if lists and row[lists[0]] and isinstance(row[lists[0]][0], Mapping):
         guess = f"messages={lists[0]}"

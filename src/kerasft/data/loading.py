@@ -3,7 +3,7 @@
 import copy
 import datetime
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,8 +39,18 @@ def open_sources(given: Sequence[Any], split: str | None) -> list[Source]:
 def readers_for(sources: Sequence[Source], options: Options) -> list[Reader]:
     if options.columns:
         layouts.check_columns(options.columns)
-    options = replace(options, columns_are_optional=len(sources) > 1)
+    options = replace(
+        options, columns_are_optional=options.columns_are_optional or len(sources) > 1
+    )
     return [Reader(source, options) for source in sources]
+
+
+def require_columns_used(columns: Mapping[str, str] | None, *corpora: Corpus | None) -> None:
+    findings = (each for corpus in corpora if corpus for each in corpus.findings)
+    if columns and not any(each.used_given_columns for each in findings):
+        raise InputError(
+            f"No source has the columns {', '.join(columns.values())}. Check their spelling."
+        )
 
 
 def provide_template(readers: Sequence[Reader], tokenizer: Tokenizer) -> None:
@@ -60,8 +70,6 @@ def read_corpus(
         mixing.check_weights(weights, len(readers))
     stores, findings = zip(*(tokenized(reader, tokenizer) for reader in readers), strict=True)
     sources, options = [reader.source for reader in readers], readers[0].options
-    if options.columns and not any(each.used_given_columns for each in findings):
-        raise InputError(f"No source has the columns {', '.join(options.columns.values())}.")
     for source, each in zip(sources, findings, strict=True):
         _report(source.name, each, tokenizer)
     has_chats = any(each.chats for each in findings)
@@ -71,7 +79,7 @@ def read_corpus(
 
     def on_date(date: datetime.date) -> Corpus:
         parts = (part for source in sources for part in source.parts)
-        if any(isinstance(part, Items) and isinstance(part.items, Iterator) for part in parts):
+        if any(isinstance(part, Items) and not part.can_be_reread for part in parts):
             raise InputError(
                 f"This run's chats are dated {date}, and a generator cannot be read again. Before "
                 f"load_dataset, set model.tokenizer.date = {date!r}."
@@ -144,6 +152,7 @@ def load_dataset(
     sources = open_sources(source if is_several else [source], split)
     readers = readers_for(sources, Options(columns, skip_bad_rows, formatting_func))
     provide_template(readers, tokenizer)
-    data = Dataset(read_corpus(readers, tokenizer, weights), batching, tokenizer.context_length)
+    require_columns_used(columns, corpus := read_corpus(readers, tokenizer, weights))
+    data = Dataset(corpus, batching, tokenizer.context_length)
     notify(data.summary())
     return data

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from kerasft.data import fields, layouts
-from kerasft.data.chats.messages import Chat
+from kerasft.data.chats.messages import Chat, unused_keys
 from kerasft.data.chats.template import OTHER_TEMPLATE
 from kerasft.data.examples import Example, example_of
 from kerasft.data.layouts import Layout
@@ -68,8 +68,10 @@ class Reader:
             example = layout and example_of(first[-1].value, layout)
         except BadRowError:
             example = None
-        is_chat = bool(layout and (layout.name == "Alpaca" or "messages" in layout.needed))
-        return is_chat or isinstance(example, Chat)
+        if isinstance(example, Chat) or not layout:
+            return bool(layout)
+        for_chats = (layout.optional.get(name) in first[-1].value for name in ("system", "tools"))
+        return layout.name == "Alpaca" or "messages" in layout.needed or any(for_chats)
 
     def share_read(self) -> float | None:
         parts = self.source.parts
@@ -78,30 +80,39 @@ class Reader:
 
     def each(self, use: Callable[[Example], T]) -> Iterator[T]:
         """What `use` makes of each example. If it raises `BadRowError`, the row is a bad one."""
-        findings, unused = self.findings, dict[Any, None]()
         for part in self.source.parts:
             layout, first, rest = self._opened or self._open(part)
             self._opened = None
-            if layout is None:
-                part.notes.append(f"{part.name} is empty.")
+            if layout:
+                yield from self._each_of(itertools.chain(first, rest), layout, use)
             else:
-                findings.layouts = list(dict.fromkeys([*findings.layouts, layout.name]))
-                seen = {*layout.needed.values(), *layout.optional.values(), *unused}
-                for place, value, fault in itertools.chain(first, rest):
-                    try:
-                        if fault:
-                            raise BadRowError(fault)
-                        if not seen.issuperset(value) and len(unused) < _COLUMNS_KEPT:
-                            unused |= dict.fromkeys(key for key in value if key not in seen)
-                            seen.update(value)
-                        result = use(example_of(value, layout))
-                    except BadRowError as error:
-                        self._bad(place, str(error))
-                    else:
-                        yield result
-            findings.notes += part.notes
+                part.notes.append(f"{part.name} is empty.")
+            self.findings.notes += part.notes
             self._done += 1
-        findings.unused_columns = list(map(str, unused))
+
+    def _each_of(
+        self, rows: Iterator[Row], layout: Layout, use: Callable[[Example], T]
+    ) -> Iterator[T]:
+        self.findings.layouts = list(dict.fromkeys([*self.findings.layouts, layout.name]))
+        seen = {*layout.needed.values(), *layout.optional.values()}
+        for number, (place, value, fault) in enumerate(rows):
+            try:
+                if fault:
+                    raise BadRowError(fault)
+                if not seen.issuperset(value):
+                    self._unused(str(key) for key in value if key not in seen)
+                    seen.update(value)
+                for column in layout.needed.values() if number < _ROWS_TO_RECOGNISE else ():
+                    self._unused(f"{column}[].{key}" for key in unused_keys(value.get(column)))
+                result = use(example_of(value, layout))
+            except BadRowError as error:
+                self._bad(place, str(error))
+            else:
+                yield result
+
+    def _unused(self, names: Iterator[str]) -> None:
+        known = dict.fromkeys([*self.findings.unused_columns, *names])
+        self.findings.unused_columns = list(known)[:_COLUMNS_KEPT]
 
     def _bad(self, place: str, fault: str) -> None:
         if not self.options.skip_bad_rows:

@@ -11,7 +11,8 @@ from typing import Any
 import tokenizers
 
 from kerasft.data.chats.edges import Edges
-from kerasft.data.chats.template import Template
+from kerasft.data.chats.template import OTHER_TEMPLATE, Template
+from kerasft.data.sources.parts import BadRowError
 from kerasft.errors import InputError
 from kerasft.files import read_json, read_text, write_text
 
@@ -209,10 +210,9 @@ class Tokenizer:
 
     def chats(self) -> tuple[Template, Edges]:
         if not self.chat_template:
-            raise InputError(
-                "This model has no chat template, so it cannot take messages. Give one with "
-                "--chat-template FILE or --chat-template default (in Python, set "
-                "model.tokenizer.chat_template), or use prompt/completion or text rows."
+            raise BadRowError(
+                "This model has no chat template (in Python, model.tokenizer.chat_template), so "
+                f"it cannot take messages.\n{OTHER_TEMPLATE}"
             )
         special, tokens = self._special_tokens, self._added_tokens()
         key = self.chat_template, self.date, len(tokens)

@@ -60,7 +60,7 @@ def _content(reader: Reader) -> list[Any] | None:
     if reader.options.formatting_func:
         return None
     if isinstance(items := parts[0], Items):
-        if (items.length or 0) < FEWEST_ITEMS or isinstance(items.items, Iterator):
+        if (items.length or 0) < FEWEST_ITEMS or not items.can_be_reread:
             return None
         digest = hashlib.sha256()
         for row in Items(items.name, items.items).rows(len):

@@ -49,11 +49,12 @@ def load_data(settings: Settings, preset: Preset) -> tuple[Dataset, Dataset | No
     if settings.eval_data or settings.eval_split:
         named = listed(settings.eval_data or settings.data)
         others = loading.open_sources(named, settings.eval_split)
-    readers = [loading.readers_for(each, options) for each in (sources, others)]
+    readers = loading.readers_for(sources + others, options)
     if not settings.chat_template:
-        loading.provide_template(readers[0] + readers[1], tokenizer)
-    corpus = loading.read_corpus(readers[0], tokenizer, settings.data_weights)
-    other = loading.read_corpus(readers[1], tokenizer) if others else None
+        loading.provide_template(readers, tokenizer)
+    corpus = loading.read_corpus(readers[: len(sources)], tokenizer, settings.data_weights)
+    other = loading.read_corpus(readers[len(sources) :], tokenizer) if others else None
+    loading.require_columns_used(settings.columns, corpus, other)
     context = tokenizer.context_length
     fitting = (defaults.max_length(each, context) for each in (corpus, other) if each)
     batching = Batching(

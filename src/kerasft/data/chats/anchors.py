@@ -6,6 +6,7 @@ piece that the template leaves out shows as a missing mark.
 """
 
 import re
+from collections.abc import Container
 from typing import Literal, NamedTuple
 
 from kerasft.data.chats.messages import Chat, Message
@@ -43,11 +44,11 @@ def mark_of(number: int) -> str:
     return f"{_MARK}{number:07d}"
 
 
-def marked(chat: Chat) -> tuple[Chat, list[Piece]]:
-    """System turns get no mark, since templates look for switches in them."""
+def marked(chat: Chat, bare: Container[int]) -> tuple[Chat, list[Piece]]:
+    """The turns in `bare` get no mark."""
     pieces: list[Piece] = []
     messages = [
-        message if message.role == "system" else _marked_message(message, turn, pieces)
+        message if turn in bare else _marked_message(message, turn, pieces)
         for turn, message in enumerate(chat.messages)
     ]
     return Chat(tuple(messages), chat.tools, chat.variables), pieces

@@ -17,6 +17,10 @@ _ROLES = {
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _LABELS = ("name", "tool_call_id")
+# Any of these at 0 or false keeps a reply from being trained.
+_SWITCHES = ("weight", "Weight", "train", "training", "loss", "loss_mask")
+_KEYS = {"role", "content", "from", "value", "tool_calls", "function_call"}
+_KEYS |= {*_LABELS, *_SWITCHES, *REASONING_KEYS}
 
 
 class Call(NamedTuple):
@@ -53,6 +57,12 @@ def parse_messages(value: object, field: str) -> tuple[Message, ...]:
     return tuple([_message(turn, f"{field}[{index}]") for index, turn in enumerate(turns)])
 
 
+def unused_keys(value: object) -> list[str]:
+    """Those of a list of messages that have a value, and that nothing reads."""
+    turns = [turn for turn in value if isinstance(turn, Mapping)] if isinstance(value, list) else []
+    return [key for turn in turns for key in turn if key not in _KEYS and turn[key] is not None]
+
+
 def parse_tools(value: object, field: str) -> list[Any] | None:
     """Each in OpenAI's form, which templates expect: the schema under `function`."""
     if not value:
@@ -79,8 +89,9 @@ def _message(value: Any, field: str) -> Message:
     if len(value) == 2 and isinstance(content, str) and spelled != "function_call":
         return Message(role, fields.text(content, f"{field}.{key}"), role == "assistant")
 
-    if (weight := value.get("weight")) not in (None, 0, 1):
-        fields.refuse(f"{field}.weight", weight, "0 or 1")
+    for switch in _SWITCHES:
+        if value.get(switch) not in (None, 0, 1):
+            fields.refuse(f"{field}.{switch}", value[switch], "0 or 1")
     if spelled == "function_call":
         calls, content = _calls(content, f"{field}.{key}"), ""
     else:
@@ -97,8 +108,10 @@ def _message(value: Any, field: str) -> Message:
         reasoning = reasoning or thought
     elif content is None and (calls or reasoning):
         content = ""
+    elif key not in value:
+        fields.refuse(field, value, f'a message with "{key}"')
     labels = tuple((k, fields.text(value[k], f"{field}.{k}")) for k in _LABELS if value.get(k))
-    trained = role == "assistant" and weight != 0
+    trained = role == "assistant" and 0 not in map(value.get, _SWITCHES)
     return Message(role, fields.text(content, f"{field}.{key}"), trained, reasoning, calls, labels)
 
 

@@ -1,8 +1,8 @@
 """Renders a chat with an unedited template, and finds the characters that the model must write."""
 
+import collections
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NoReturn
 
 from kerasft.data.chats import anchors
 from kerasft.data.chats.anchors import Anchor
@@ -39,28 +39,46 @@ class Rendering:
             self.notes.add(_NO_TOOLS)
         # The user's number for a message, less ours.
         self._shift = len(chat.messages) - len(self._chat.messages)
-        self._marked, pieces = anchors.marked(self._chat)
-        if not template.shows_calls and any(piece.kind == "call" for piece in pieces):
-            self._refuse("cannot show a tool call")
+        if not template.shows_calls and any(message.calls for message in chat.messages):
+            raise self._fault("cannot show a tool call")
         self.text = template.render(self._chat)
-        found = anchors.find(self.text, template.render(self._marked), pieces)
-        if found is None:
-            self._refuse("rewrites this chat, so its replies cannot be told from its prompts")
-        self._anchors = self._checked(found, pieces)
+        self._anchors = self._find_anchors()
         self.is_open = False
         self.spans: list[Span] = []
         for turn, run, before, limit in self._runs():
             start = self._start(turn, run, before)
             stop, self.is_open = self._stop(turn, run, start, limit)
             if stop > limit or start < (self.spans[-1][1] if self.spans else 0):
-                self._refuse(f"mixes {self._named(turn)} with another")
+                raise self._fault(f"mixes {self._named(turn)} with another")
             self.spans.append((start, stop))
 
-    def _refuse(self, fault: str) -> NoReturn:
-        raise BadRowError(f"{self._template.name} {fault}.\n{OTHER_TEMPLATE}")
+    def _fault(self, fault: str) -> BadRowError:
+        return BadRowError(f"{self._template.name} {fault}.\n{OTHER_TEMPLATE}")
 
     def _named(self, turn: int) -> str:
         return f"message {turn + self._shift} ({self._chat.messages[turn].role})"
+
+    def _find_anchors(self) -> list[Anchor]:
+        """Templates look for switches in system turns, and some test user turns for equality."""
+        messages = self._chat.messages
+        bare = {turn for turn, message in enumerate(messages) if message.role == "system"}
+        for _ in range(2):
+            self._marked, pieces = anchors.marked(self._chat, bare)
+            found = anchors.find(self.text, self._template.render(self._marked), pieces)
+            if found is not None:
+                self._check_bare(bare)
+                return self._checked(found, pieces)
+            times = collections.Counter(turn.content for turn in messages if turn.role == "user")
+            bare |= {n for n, m in enumerate(messages) if m.role == "user" and times[m.content] > 1}
+        raise self._fault("rewrites this chat, so its replies cannot be told from its prompts")
+
+    def _check_bare(self, turns: set[int]) -> None:
+        for turn in turns:
+            message = self._chat.messages[turn]
+            if not self._shows(message.content.strip()):
+                if turn or message.role != "system":
+                    raise self._fault(f"leaves out {self._named(turn)}")
+                self.notes.add(_CHANGED)
 
     def _checked(self, found: list[Anchor], pieces: list[anchors.Piece]) -> list[Anchor]:
         """Each piece's first place. A tool's name comes again with its result."""
@@ -73,7 +91,7 @@ class Rendering:
             if piece.kind == "reasoning":
                 self.notes.add(_NO_REASONING)
             elif piece.kind == "text" and messages[piece.turn].trained:
-                self._refuse(f"rewrites or repeats {self._named(piece.turn)}")
+                raise self._fault(f"rewrites or repeats {self._named(piece.turn)}")
             elif not self._shows(piece.text):
                 self.notes.add(_CHANGED)
         for piece in (piece for number, piece in enumerate(pieces) if number not in first):
@@ -83,12 +101,7 @@ class Rendering:
                 self.notes.add(_NO_TEXT_BESIDE_CALL)
             else:
                 what = "a tool call of " if piece.kind == "call" else ""
-                self._refuse(f"leaves out {what}{self._named(piece.turn)}")
-        for turn, message in enumerate(messages):
-            if message.role == "system" and not self._shows(message.content.strip()):
-                if turn:
-                    self._refuse(f"leaves out {self._named(turn)}")
-                self.notes.add(_CHANGED)
+                raise self._fault(f"leaves out {what}{self._named(piece.turn)}")
         return list(first.values())
 
     def _shows(self, text: str) -> bool:
@@ -184,9 +197,11 @@ class Rendering:
         if anchor:
             _, mark, other = other.partition(anchors.mark_of(anchor.number))
             if not mark:
-                self._refuse(f"gives no way to find the edges of {self._named(anchor.piece.turn)}")
+                raise self._fault(
+                    f"gives no way to find the edges of {self._named(anchor.piece.turn)}"
+                )
         other, at = anchors.MARKS.sub("", other).partition(REPLY)[0], anchor.at if anchor else 0
         reach = at + shared_length(self.text[at : at + len(other) + 1], other)
         if anchor and reach < anchor.stop and self.text.startswith(anchor.piece.text, anchor.start):
-            self._refuse(f"gives no way to find the edges of {self._named(anchor.piece.turn)}")
+            raise self._fault(f"gives no way to find the edges of {self._named(anchor.piece.turn)}")
         return reach

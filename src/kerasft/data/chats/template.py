@@ -23,7 +23,7 @@ _FUNCTION = {"name": f"f{_NAME}", "description": "A tool.", "parameters": _SCHEM
 TOOLS = [{"type": "function", "function": _FUNCTION}]
 _INSTRUCTED = Message("system", _SYSTEM)
 _FAULTS = jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError
-OTHER_TEMPLATE = "Give another template with --chat-template FILE, or --chat-template default."
+OTHER_TEMPLATE = "Give a template with --chat-template FILE, or --chat-template default."
 
 
 class _Style(NamedTuple):

@@ -44,8 +44,10 @@ def values_in(batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
             columns = {}
             for name in batch.schema.names:
                 column = batch[name][start : start + _ROWS_AT_ONCE]
-                if pyarrow.types.is_temporal(column.type):
+                if pyarrow.types.is_temporal(column.type) or pyarrow.types.is_decimal(column.type):
                     column = column.cast("string")
+                elif pyarrow.types.is_float32(column.type):  # Or 0.1 would gain a dozen digits.
+                    column = column.cast("string").cast("float64")
                 shape = _shape(column.type)
                 columns[name] = [_as_written(value, shape) for value in column.to_pylist()]
             for values in zip(*columns.values(), strict=True):

@@ -12,9 +12,16 @@ from kerasft.errors import InputError
 from kerasft.files import marked_encoding
 
 _BLOCK = 2**20
-_UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
+# UTF-8's accented letters, punctuation, emoji and other alphabets' words. Any other of its
+# characters, alone, may be a Windows-1252 letter before a quotation mark.
+_UTF8_CHARACTER = re.compile(
+    rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f|(?:[\xc2-\xef][\x80-\xbf]{1,2}){2}"
+)
+_PUNCTUATION = rb"\x85\x91-\x97\xa0\xab\xbb"
 # Western languages put such letters among plain ones. Other alphabets have whole words of them.
-_OTHER_ALPHABET = re.compile(rb"(?!(.)\1\1)[\x80-\xff]{4}|[\x00\x81\x8d\x8f\x90\x9d]", re.DOTALL)
+_OTHER_ALPHABET = re.compile(
+    rb"(?!(.)\1\1)[^\x00-\x7f%b]{4}|[\x00\x81\x8d\x8f\x90\x9d]" % _PUNCTUATION
+)
 _ACCENTED_WORD = re.compile(rb"\w{0,20}[\x80-\xff][\w\x80-\xff]{0,20}")
 
 
@@ -57,7 +64,7 @@ def _unmarked_encoding(stream: BinaryIO, part: Part) -> str:
 
 
 def _has_utf8(block: bytes) -> bool:
-    """Two Windows-1252 letters can pass for one of UTF-8, so those must outnumber the faults."""
+    """Whether this is UTF-8, or has too much of it beside its faults for that to be chance."""
     faults = codecs.decode(block, errors="replace").count("\ufffd") - block.count(b"\xef\xbf\xbd")
     return not faults or 4 * len(_UTF8_CHARACTER.findall(block)) >= faults
 

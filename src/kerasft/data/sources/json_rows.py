@@ -12,7 +12,10 @@ _BLOCK = 2**18
 # Files that were joined end to end have a byte order mark at each seam.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
 # Any other array is one row, such as a list of messages.
-_ARRAY_OF_ROWS = re.compile(r'\[\s*(\]|\[\s*\{|\{(?!\s*"(role|from)"))')
+_FIRST_MESSAGE = r'\s*"(role|from)"\s*:\s*"(system|developer|user|human|assistant|gpt)"'
+_ARRAY_OF_ROWS = re.compile(rf"\[\s*(\]|\[\s*\{{|\{{(?!{_FIRST_MESSAGE}))")
+_ALONE_ON_LINE = re.compile(r"[{[] *\n")
+_RUN_TOGETHER = re.compile(r'.*?\} *\{ *"')
 _WRAPPERS = ("data", "rows", "examples", "records", "train")
 
 
@@ -76,7 +79,7 @@ def _rows(scanner: "_Scanner", name: str) -> Iterator[Row]:
         try:
             row = Row(place, scanner.value())
         except BadRowError as error:
-            if indent is None:
+            if indent is None or scanner.has_more_on_line():
                 raise InputError(
                     f"{place}: {error} Mend it: what follows it cannot be told from it."
                 ) from None
@@ -160,9 +163,13 @@ class _Scanner:
             where = f"line {self.line + lines}, column {error.colno}"
         return f"not valid JSON at {where} ({error.msg.removesuffix(' at')}).\nExpected an object."
 
+    def has_more_on_line(self) -> bool:
+        return bool(_RUN_TOGETHER.match(self._text, self.at))
+
     def skip_row(self, indent: int) -> None:
-        """Moves to the next line that is no deeper than a bad row's first, and does not end it."""
-        next_row = re.compile(rf"\n[ \t\ufeff]{{0,{indent}}}[^\s}}]")
+        """Moves past a bad row's line or, if it is pretty-printed, past all that is inside it."""
+        is_pretty = _ALONE_ON_LINE.match(self._text, self.at)
+        next_row = re.compile(rf"\n[ \t\ufeff]{{0,{indent}}}[^\s}}]" if is_pretty else "\n")
         while not (found := next_row.search(self._text, self.at)):
             self.move(max(self.at, len(self._text) - indent - 1))
             if not self._read_more():

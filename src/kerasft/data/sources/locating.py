@@ -45,6 +45,8 @@ def require_found(given: str | os.PathLike[str]) -> None:
 
 
 def locate(given: Any, split: str | None) -> Source:
+    if isinstance(given, Mapping) and _holds_columns(given):
+        given = [dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True)]
     if isinstance(given, Mapping):
         chosen = splits.choose(UNNAMED, list(map(str, given)), split)
         return replace(locate(given[chosen], None), split=chosen)
@@ -60,6 +62,13 @@ def locate(given: Any, split: str | None) -> Source:
         return _open_folder(path, split)
     names = [str(path)] if path.exists() else _matches(path)
     return Source(text, [File(name, Path(name)) for name in names])
+
+
+def _holds_columns(given: Mapping[str, Any]) -> bool:
+    """A dict of splits holds lists of rows; one of columns, equally long lists of anything else."""
+    lists = [each for each in given.values() if isinstance(each, list) and each]
+    is_even = len(lists) == len(given) and len(set(map(len, lists))) == 1
+    return is_even and "train" not in given and not any(isinstance(e[0], Mapping) for e in lists)
 
 
 def _matches(pattern: Path) -> list[str]:

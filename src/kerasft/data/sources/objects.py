@@ -32,6 +32,11 @@ class Items(Part):
     def length(self) -> int | None:
         return len(self.items) if isinstance(self.items, Sized) else None
 
+    @property
+    def can_be_reread(self) -> bool:
+        """A length alone does not show it: a progress bar around a generator has one."""
+        return hasattr(self.items, "__getitem__")
+
     def share_read(self) -> float | None:
         return self._read / self.length if self.length else None
 
@@ -49,7 +54,10 @@ class Items(Part):
         if library == "pandas" and items.ndim == 2:
             if not items.columns.is_unique:
                 raise InputError(f"The DataFrame repeats a name in {[*items.columns]}. Rename one.")
-            rows = items.itertuples(index=False, name=None)
+            # One missing value turns a column of whole numbers into floats.
+            gaps = [name for name, column in items.select_dtypes("float").items() if column.hasnans]
+            items = items.astype(dict(items[gaps].convert_dtypes().dtypes))
+            rows = zip(*(column.array for _, column in items.items()), strict=True)
             return (dict(zip(items.columns, row, strict=True)) for row in rows)
         if library == "pyarrow":
             return arrow_rows.values_in([items])
@@ -73,6 +81,8 @@ def plain(value: Any, is_padded: bool = False, depth: int = 0) -> Any:
         return {key: plain(item, is_padded, depth + 1) for key, item in kept}
     if isinstance(value, list | tuple):
         return [plain(item, is_padded, depth + 1) for item in value]
+    if isinstance(value, np.floating):
+        value = float(str(value))
     if isinstance(value, np.ndarray | np.generic) or _library(value) in ("torch", "jaxlib"):
         is_numbers = isinstance(value, np.ndarray) and value.dtype != object
         return value.tolist() if is_numbers else plain(value.tolist(), is_padded, depth + 1)

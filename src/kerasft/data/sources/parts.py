@@ -31,6 +31,10 @@ class EmptyCell(str):
     """A table cannot say whether an empty cell is an empty text or a missing one."""
 
 
+class MessagesCell(str):
+    """A table's cell that looks like a list of messages. Other formats hold a list as one."""
+
+
 class Passage(NamedTuple):
     """A stretch of a text that is too long to tokenize at once."""
 

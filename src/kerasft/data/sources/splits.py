@@ -1,19 +1,22 @@
 """Chooses the files of one split from those of a folder or a repository."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 from kerasft.data.sources.files import kind_of
 from kerasft.errors import InputError, suggest
-from kerasft.notices import notify
+from kerasft.notices import count, inert, notify, warn
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(["validation", "valid", "val", "dev", "eval"], "validation")
-_NOT_DATA = re.compile(
-    r"readme|licen[cs]e|changelog|config|dataset_infos?|dataset_dict|state|cache-[0-9a-f]{16}", re.I
+_ABOUT_DATA = re.compile(
+    r"(readme|licen[cs]e|changelog)(\.(md|txt))?|cache-[0-9a-f]{16}.*\.arrow"
+    r"|(config|dataset_infos?|dataset_dict|state)\.json",
+    re.IGNORECASE,
 )
-_SHARD = re.compile(r"(.+)-\d+-of-\d+(-[0-9a-f]+)?")
+_SHARD = re.compile(r"((?:train|test|validation)_.+)-\d+-of-\d+(-[0-9a-f]+)?")
 _UNNAMED = "others"
 
 
@@ -26,7 +29,7 @@ def choose(name: str, splits: Collection[str], wanted: str | None) -> str:
     if len(fitting) != 1:
         raise InputError(
             f"{name} has no split named {wanted or 'train'}. It has: {', '.join(splits)}. Choose "
-            f"with --split (in Python, split=).{suggest(wanted or 'train', splits)}"
+            f"with --split or --eval-split.{suggest(wanted or 'train', splits)}"
         )
     others = ", ".join(split for split in splits if split != fitting[0])
     notify(f"Using the {fitting[0]} split of {name}{f', and not: {others}' if others else ''}.")
@@ -40,7 +43,8 @@ def choose_files(
     paths = in_order(paths)
     saved = "dataset_dict.json" in paths
     groups: dict[str, list[PurePosixPath]] = {}
-    for path in filter(_is_data, map(PurePosixPath, paths)):
+    found = [path for path in map(PurePosixPath, paths) if not _is_about_data(path)]
+    for path in filter(kind_of, found):
         groups.setdefault(path.parts[0] if saved else _split_of(path), []).append(path)
     if not groups:
         raise InputError(f"{name} holds no JSON, CSV, TSV, Parquet, Arrow or text file.")
@@ -52,12 +56,21 @@ def choose_files(
             f"{name} holds files of several formats, such as {first} and {second}. Name the ones "
             f"to read, as in '{name}/{first.with_name('*' + first.suffix)}'."
         )
-    subsets = sorted({path.parts[0] for path in files if len(path.parts) > 1})
+    subsets = sorted(set(map(_subset_of, files)) - {""})
     if split and len(subsets) > 1:
         raise InputError(
             f"{name} has a {split} split in each of: {', '.join(subsets)}. Choose one, as in "
             f"{name}/{subsets[0]}."
         )
+    unknown = [path for path in found if not kind_of(path)]
+    unnamed = groups.get(_UNNAMED, []) if split not in (None, _UNNAMED) else []
+    for passed, why in (
+        (unknown, "in no format that kerasft reads"),
+        (unnamed, "named for no split"),
+    ):
+        if passed:
+            names = ", ".join(map(str, passed[:5])) + ", ..." * (len(passed) > 5)
+            warn(inert(f"Passed over {count(len(passed), 'file')} of {name}, {why}: {names}"))
     return list(map(str, files)), split
 
 
@@ -66,21 +79,29 @@ def in_order(paths: Iterable[str]) -> list[str]:
     return sorted(paths, key=lambda p: (re.sub(r"\d+", lambda n: n[0].zfill(20), p), p))
 
 
-def _is_data(path: PurePosixPath) -> bool:
+def _is_about_data(path: PurePosixPath) -> bool:
     is_hidden = any(part.startswith((".", "__")) for part in path.parts)
-    return bool(kind_of(path)) and not is_hidden and not _NOT_DATA.fullmatch(_stem(path))
+    return is_hidden or bool(_ABOUT_DATA.fullmatch(path.name))
 
 
-def _stem(path: PurePosixPath) -> str:
-    return path.name.partition(".")[0]
+def _split_in(name: str) -> str | None:
+    """`train_eval` is held out, not trained on."""
+    words = (re.sub(r"(data|set)+$", "", word) for word in re.split(r"[\W_\d]+", name.lower()))
+    named = [_SPLITS[word] for word in words if word in _SPLITS]
+    return min(named, key=lambda split: split == "train", default=None)
 
 
 def _split_of(path: PurePosixPath) -> str:
-    """The hub's shards begin with their split's whole name, such as `train_sft`."""
-    shard = _SHARD.fullmatch(_stem(path))
-    if shard and re.match(r"(train|test|validation)_", shard[1]):
+    """By the file's name, or else by its nearest folder's."""
+    stem = path.name.partition(".")[0]
+    # The hub's shards begin with their split's whole name, such as `train_sft`.
+    if shard := _SHARD.fullmatch(stem):
         return shard[1]
     # A word in a text's name, such as night_train.txt, says nothing of a split.
-    words = [_stem(path)] if kind_of(path) == "text" else re.split(r"[\W_\d]+", path.name)
-    named = (word.lower() for word in (*path.parts[:-1], *words))
-    return next((_SPLITS[word] for word in named if word in _SPLITS), _UNNAMED)
+    own = _SPLITS.get(stem.lower()) if kind_of(path) == "text" else _split_in(path.name)
+    return own or next(filter(None, map(_split_in, path.parts[-2::-1])), _UNNAMED)
+
+
+def _subset_of(path: PurePosixPath) -> str:
+    """The folders above any that is named for a split."""
+    return "/".join(itertools.takewhile(lambda name: not _split_in(name), path.parts[:-1]))

@@ -9,13 +9,25 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TextIO
 
-from kerasft.data.sources.parts import LONGEST_ROW, TOO_LONG, EmptyCell, HeaderTest, Part, Row
+from kerasft.data.sources.parts import (
+    LONGEST_ROW,
+    TOO_LONG,
+    EmptyCell,
+    HeaderTest,
+    MessagesCell,
+    Part,
+    Row,
+)
 from kerasft.errors import InputError
 from kerasft.notices import count
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_CHARACTERS, _SAMPLE_ROWS = 2**20, 50
 _EMPTY = EmptyCell()
+_BAD_QUOTES = (
+    'a quoted cell does not end properly.\nExpected "" for a quote inside it, and one " at its end.'
+)
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class _Header(NamedTuple):
@@ -53,13 +65,18 @@ def read(file: TextIO, part: Part, is_header: HeaderTest, usual: str) -> Iterato
         except StopIteration:
             return
         except csv.Error as error:
-            is_one_line = reader.line_num == line + 1
-            cells = _with_bare_quotes(lines.latest, header.delimiter) if is_one_line else []
+            fault = TOO_LONG if "field limit" in str(error) else _BAD_QUOTES
+            if reader.line_num > line + 1:
+                raise InputError(
+                    f"{place}: {fault} It runs to line {reader.line_num}, and the rows up to there "
+                    "cannot be told from it."
+                ) from None
+            cells = _with_bare_quotes(lines.latest, header.delimiter)
             if number > 0 and len(cells) == len(names):
                 part.notes.append(f"{place}: quotes inside a cell are not doubled, and were kept.")
                 yield _row(place, names, cells)
             elif number > 0:
-                yield Row(place, None, _fault(error, line + 1, reader.line_num))
+                yield Row(place, None, fault)
         else:
             # Files that were joined end to end repeat their header.
             stripped = [cell.strip().lstrip("\ufeff") for cell in cells]
@@ -74,7 +91,12 @@ def _row(place: str, names: list[str], cells: list[str]) -> Row:
         fault = f"this row has {len(cells)} cells, and the header names {named}.\n"
         return Row(place, None, f"{fault}Expected quotes around a cell that holds the separator.")
     padded = itertools.chain(cells, itertools.repeat(_EMPTY))
-    return Row(place, {n: cell or _EMPTY for n, cell in zip(names, padded, strict=False) if n})
+    fields = {
+        name or f"column {number}": MessagesCell(cell) if _MESSAGES.match(cell) else cell or _EMPTY
+        for number, (name, cell) in enumerate(zip(names, padded, strict=False), 1)
+        if name or cell.strip()
+    }
+    return Row(place, fields)
 
 
 def _with_bare_quotes(line: str, delimiter: str) -> list[str]:
@@ -86,16 +108,6 @@ def _with_bare_quotes(line: str, delimiter: str) -> list[str]:
         cells.append(found[1] or found[2] or "")
         at = found.end()
     return cells if at == len(text) else []
-
-
-def _fault(error: csv.Error, first: int, last: int) -> str:
-    if "field limit" in str(error):
-        return TOO_LONG
-    lines = f", which runs to line {last}" if last > first else ""
-    return (
-        f"a quoted cell does not end properly in this row{lines}.\n"
-        'Expected "" for a quote inside a cell, and one " at its end.'
-    )
 
 
 @dataclass
@@ -125,11 +137,20 @@ def _dialect(lines: _Lines, header: _Header) -> dict[str, Any]:
 
 def _quotes_are_text(lines: _Lines, header: _Header) -> bool:
     """Many programs write TSV without quoting. That shows if quoting fails and all lines fit."""
+    rows = itertools.islice(lines, len(header.above), None)
+    if any(row.count("\t") != len(header.cells) - 1 for row in rows if row.strip()):
+        return False
+    reader = csv.reader(lines, delimiter="\t", strict=True)
     try:
-        collections.deque(csv.reader(lines, delimiter="\t", strict=True), 0)
+        merged = next((n for n, _ in enumerate(reader, 1) if reader.line_num > n), None)
+        collections.deque(reader, 0)
     except csv.Error:
-        rows = itertools.islice(lines, len(header.above), None)
-        return all(row.count("\t") == len(header.cells) - 1 for row in rows if row.strip())
+        return True
+    if merged and len(header.cells) > 1:
+        lines.part.notes.append(
+            f"{lines.part.name}, line {merged}: quotes join several lines into one row, although "
+            "each would fit the header. If they are only text, save the file as CSV."
+        )
     return False
 
 
