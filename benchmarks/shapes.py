@@ -63,7 +63,7 @@ def traced_step(config: dict[str, Any], plan: Plan, fused: bool = False) -> jax.
         model = kerasft.CausalLM(built[0], Origin(config))
         model.backbone.check_memory = False
         if fused:
-            model.backbone.kernel = choice.fused(plan.hardware.fused_kernel)
+            model.backbone.kernel = choice.fused(plan.hardware.fused_kernel, work.spec.score_cap)
         model.compile(gradient_checkpointing=not plan.split.keep_products)
         jax.eval_shape(lambda: model.optimizer.build(model.trainable_variables))
         groups = model.trainable_variables, model.non_trainable_variables

@@ -47,6 +47,13 @@ def assert_right(kernel, length, devices=1, window=None, head_dim=8, last=None, 
     age = index[:, None] - index
     mask = (age >= 0) & (age < (window or length)) & (index[:, None] <= last[:, None, None])
     plain = functools.partial(jax.nn.dot_product_attention, mask=mask | (age == 0), scale=1)
+    if cap := kernel.score_cap:
+
+        def plain(q, k, v):
+            scores = jnp.tanh(jnp.einsum("rqhd,rkhd->rhqk", q, k.repeat(2, 2)) / cap) * cap
+            weights = jax.nn.softmax(scores, where=mask | (age == 0))
+            return jnp.einsum("rhqk,rkhd->rqhd", weights, v.repeat(2, 2))
+
     with jax.default_matmul_precision("float32"):
         expected = value_and_gradients(plain, *(x.astype("float32") for x in arrays))
     ours = in_ring(kernel, devices, window)

@@ -35,6 +35,13 @@ def test_a_fused_kernel_is_right_in_bfloat16(kernel):
     assert_right(kernel, 128, devices=4, window=3, dtype="bfloat16")
 
 
+@pytest.mark.parametrize(
+    "kernel", [Blockwise(8), Splash(True), Triton(True)], ids=lambda kernel: kernel.name
+)
+def test_scores_may_be_capped(kernel):
+    assert_right(dataclasses.replace(kernel, score_cap=1.5), 128, devices=2, window=40)
+
+
 @pytest.mark.parametrize("kernel", [Blockwise(8), Triton(interpret=True)], ids=["xla", "triton"])
 def test_each_key_may_have_its_own_last_query(kernel):
     last = np.minimum(np.arange(288) + np.random.default_rng(0).integers(0, 140, (2, 288)), 287)
@@ -75,8 +82,8 @@ class Wrong(Blockwise):
     ("kernel", "fault"),
     [
         (Splash(), "splash kernel failed with"),
-        (Wrong(256, 1.1), "10%"),
-        (Wrong(256, np.nan), "nan"),
+        (Wrong(256, factor=1.1), "10%"),
+        (Wrong(256, factor=np.nan), "nan"),
     ],
 )
 def test_a_kernel_that_fails_its_trial_is_replaced_with_a_warning(kernel, fault, caplog):

@@ -21,6 +21,16 @@ _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.5, "high_f
 _LLAMA3["original_max_position_embeddings"] = 64
 _GPT2 = _COMMON | {"model_type": "gpt2", "n_embd": 48, "n_layer": 3, "n_head": 4}
 _GPT2 |= {"n_positions": 160, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+_GROUPED = _LLAMA | {"num_key_value_heads": 2, "rms_norm_eps": 1e-2}
+_TYPES = ["sliding_attention", "full_attention", "sliding_attention"]
+_LINEAR = {"rope_type": "linear", "factor": 3.0}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_LONGROPE = {"type": "longrope", "short_factor": [1.2, 1.5], "long_factor": [2.0, 7.0]}
+_QWEN = _GROUPED | {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
+_GEMMA = _GROUPED | {"head_dim": 16, "pad_token_id": None}
+_LATER_GEMMA = _GEMMA | {"sliding_window": 10, "query_pre_attn_scalar": 9}
+_FALCON = _COMMON | {"model_type": "falcon", "hidden_size": 48, "num_attention_heads": 6}
+_FALCON |= {"num_hidden_layers": 3, "layer_norm_epsilon": 1e-2}
 
 CONFIGS = {
     "llama": _LLAMA
@@ -34,7 +44,49 @@ CONFIGS = {
     | {"n_inner": 72, "layer_norm_epsilon": 1e-2, "scale_attn_by_inverse_layer_idx": True},
     "gpt2-untied": _GPT2
     | {"tie_word_embeddings": False, "scale_attn_weights": False, "activation_function": "relu"},
+    "llama-yarn": _LLAMA
+    | {"rope_scaling": _YARN | {"beta_fast": 4, "mscale": 1.5, "mscale_all_dim": 0.5}},
+    "mistral": _GROUPED | {"model_type": "mistral", "sliding_window": 11, "head_dim": 16},
+    "qwen2": _QWEN | {"model_type": "qwen2", "rope_parameters": _YARN | {"truncate": False}},
+    "qwen3": _QWEN
+    | {"model_type": "qwen3", "head_dim": 12, "attention_bias": True, "layer_types": _TYPES},
+    "gemma": _GEMMA | {"model_type": "gemma", "num_key_value_heads": 1, "hidden_act": "gelu"},
+    "gemma2": _LATER_GEMMA
+    | {"model_type": "gemma2", "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
+    "gemma3_text": _LATER_GEMMA
+    | {"model_type": "gemma3_text", "layer_types": _TYPES}
+    | {
+        "rope_parameters": {_TYPES[0]: {"rope_theta": 40}, _TYPES[1]: _LINEAR | {"rope_theta": 900}}
+    },
+    "gemma3-older": _LATER_GEMMA
+    | {"model_type": "gemma3_text", "sliding_window_pattern": 2, "final_logit_softcapping": 4.0}
+    | {"rope_scaling": _LINEAR, "rope_theta": 700.0, "rope_local_base_freq": 30.0},
+    "phi3": _GROUPED
+    | {
+        "model_type": "phi3",
+        "sliding_window": 13,
+        "partial_rotary_factor": 0.5,
+        "pad_token_id": None,
+    }
+    | {"original_max_position_embeddings": 100, "rope_scaling": _LONGROPE},
+    "smollm3": _GROUPED
+    | {"model_type": "smollm3", "no_rope_layer_interval": 2, "mlp_bias": True, "pad_token_id": None}
+    | {"use_sliding_window": True, "sliding_window": 9},
+    "olmo2": _GROUPED | {"model_type": "olmo2", "attention_bias": True, "pad_token_id": None},
+    "gpt_neox": _LLAMA | {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 200},
+    "gpt_neox-serial": _LLAMA
+    | {"model_type": "gpt_neox", "use_parallel_residual": False, "attention_bias": False},
+    "falcon": _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},
+    "falcon-one-key": _FALCON | {"ffn_hidden_size": 56, "rope_theta": 80.0},
+    "falcon-serial": _FALCON | {"multi_query": False, "parallel_attn": False},
 }
+
+
+def stirred(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += torch.randn_like(parameter) * 0.12
+    return model
 
 
 def write(name, folder):
@@ -43,10 +95,7 @@ def write(name, folder):
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * 0.12
+    model = stirred(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size="100KB")
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
     tiny.write_tokenizer(folder)
@@ -54,8 +103,9 @@ def write(name, folder):
 
 
 def load(source):
+    """The other attention functions leave out Gemma 2's cap."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        source, dtype=torch.float32, output_loading_info=True
+        source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"]
     return model
@@ -66,8 +116,10 @@ def logits(model, ids):
         return model.eval()(torch.tensor(ids)).logits.numpy()
 
 
-def greedy(model, prompt, count):
-    output = model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+def greedy(model, prompt, count, **options):
+    output = model.generate(
+        torch.tensor([prompt]), max_new_tokens=count, do_sample=False, **options
+    )
     return output[0, len(prompt) :].tolist()
 
 

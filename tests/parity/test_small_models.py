@@ -1,3 +1,6 @@
+import copy
+
+import jax
 import keras
 import numpy as np
 import peft
@@ -6,6 +9,7 @@ import torch
 import transformers
 
 import kerasft
+from kerasft.cli import main
 from kerasft.families import FAMILIES
 from kerasft.formats.preset import Preset
 from tests import processes, tiny
@@ -24,7 +28,7 @@ def test_logits_and_greedy_tokens_match_on_import_and_after_export(name, tmp_pat
     model, peer = kerasft.CausalLM.from_preset(folder), peers.load(folder)
     peers.assert_close(model(IDS), peers.logits(peer, IDS), 1e-4)
     prompts = [IDS[0, :5].tolist(), IDS[1, :90].tolist()]
-    expected = [peers.greedy(peer, prompt, 20) for prompt in prompts]
+    expected = [peers.greedy(peer, prompt, 20, use_cache=False) for prompt in prompts]
     assert model.generate(prompts, max_new_tokens=20, stop_token_ids=[1]) == expected
     model.export_to_transformers(tmp_path / "out")
     peers.assert_close(model(IDS), peers.logits(peers.load(tmp_path / "out"), IDS), 1e-4)
@@ -41,6 +45,7 @@ def test_what_two_hosts_export_loads_in_transformers(llama, chats_file, tmp_path
 
 TARGETS = [("llama", "all-linear"), ("llama", ["v_proj", "down_proj"])]
 TARGETS += [("gpt2", "all-linear"), ("gpt2", ["c_attn", "mlp.c_proj"])]
+TARGETS += [(name, "all-linear") for name in FAMILIES if name not in ("llama", "gpt2")]
 
 
 @pytest.mark.parametrize(("name", "targets"), TARGETS)
@@ -60,7 +65,9 @@ def test_adapters_pass_to_and_from_peft(name, targets, tmp_path):
         tiny.read_tensors(tmp_path / n, "adapter_model.safetensors") for n in ("ours", "theirs")
     )
     assert next(tensors).keys() == next(tensors).keys()
-    reloaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "ours")
+    reloaded = peft.AutoPeftModelForCausalLM.from_pretrained(
+        tmp_path / "ours", attn_implementation="eager"
+    )
     ours.export_to_transformers(tmp_path / "apart", merge=False)
     for peer in (reloaded, peers.load(tmp_path / "merged"), peers.load(tmp_path / "apart")):
         peers.assert_close(ours(IDS), peers.logits(peer, IDS), 1e-4)
@@ -101,6 +108,54 @@ def test_ten_adamw_steps_give_pytorchs_losses(name, lora, tmp_path):
         theirs.append(loss.item())
     assert theirs[-1] < theirs[0] - 0.2
     peers.assert_close(ours, theirs, 1e-3)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_packed_rows_on_eight_devices_learn_what_single_examples_do_on_one(name, tmp_path):
+    folder = peers.write(name, tmp_path / "base")
+    # Either side of the length at which Phi-3 changes its positions.
+    rows = [{"input_ids": IDS[0, n : 2 * n].tolist() * 2} for n in (5, 9, 20, 55)]
+
+    def losses(devices, mesh, **options):
+        keras.distribution.set_distribution(kerasft.distribute(devices=devices, **mesh))
+        model = kerasft.CausalLM.from_preset(folder)
+        model.compile(keras.optimizers.SGD(0.1))
+        data = kerasft.load_dataset(rows, model.tokenizer, max_length=160, batch_size=4, **options)
+        return model.fit(data, epochs=3, verbose=0).history["loss"]
+
+    expected = losses(jax.devices()[:1], {}, packing=False)
+    peers.assert_close(losses(jax.devices(), {"tensor": 2, "sequence": 2}), expected, 1e-4)
+    assert main(["plan", f"--model={folder}", "--lora-r=4", "--max-length=128"]) == 0
+
+
+def test_the_text_model_comes_out_of_a_multimodal_checkpoint(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 28}
+    config = transformers.Gemma3Config(
+        text_config=copy.deepcopy(peers.CONFIGS["gemma3_text"]),
+        vision_config=sizes | {"num_hidden_layers": 1, "patch_size": 14},
+        mm_tokens_per_image=4,
+    )
+    whole = peers.stirred(transformers.Gemma3ForConditionalGeneration(config))
+    whole.save_pretrained(tmp_path / "whole")
+    tiny.write_tokenizer(tmp_path / "whole")
+    model = kerasft.CausalLM.from_preset(tmp_path / "whole")
+    peers.assert_close(model(IDS), peers.logits(whole, IDS), 1e-4)
+    model.enable_lora(2)
+    tiny.stir_adapter(model).export_to_peft(tmp_path / "adapter")
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    peers.assert_close(model(IDS), peers.logits(theirs, IDS), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["gemma", "gpt_neox"])
+def test_peft_applies_token_rows_under_a_scale_or_another_name(name, tmp_path):
+    model = kerasft.CausalLM.from_preset(peers.write(name, tmp_path / "base"))
+    model.add_tokens(["<|end|>"])
+    model.enable_lora(2)
+    model.compile(keras.optimizers.SGD(0.5))
+    model.fit(ids := np.array([[5, 3, 7, 3, 9]]), epochs=2, verbose=0)
+    model.export_to_peft(tmp_path / "adapter")
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    peers.assert_close(model(ids), peers.logits(theirs, ids), 1e-4)
 
 
 def unpacked(batch):
@@ -146,3 +201,9 @@ def test_tokens_that_only_the_tokenizers_config_lists_get_transformers_ids(tmp_p
     ids = Preset(folder).tokenizer.encode(text)
     assert ids == transformers.AutoTokenizer.from_pretrained(folder).encode(text)
     assert ids[-1] == first + 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_field_that_is_left_out_has_transformers_default(name):
+    written = transformers.AutoConfig.for_model(name).to_dict()
+    assert FAMILIES[name].spec({"model_type": name}) == FAMILIES[name].spec(written)

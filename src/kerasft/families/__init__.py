@@ -1,14 +1,33 @@
 """Model families. Each is a reader for its config, and the names of its tensors."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from kerasft.errors import InputError
+from kerasft.families import (
+    falcon,
+    gemma,
+    gpt2,
+    gpt_neox,
+    llama,
+    mistral,
+    olmo2,
+    phi3,
+    qwen,
+    smollm3,
+)
+from kerasft.families.config import Config
 from kerasft.families.family import Family
-from kerasft.families.gpt2 import GPT2
-from kerasft.families.llama import LLAMA
 
-FAMILIES = {family.model_type: family for family in (GPT2, LLAMA)}
+_ALL = (
+    *(falcon.FALCON, gemma.GEMMA, gemma.GEMMA2, gemma.GEMMA3, gpt_neox.GPT_NEOX, gpt2.GPT2),
+    *(llama.LLAMA, mistral.MISTRAL, olmo2.OLMO2, phi3.PHI3, qwen.QWEN2, qwen.QWEN3),
+    smollm3.SMOLLM3,
+)
+FAMILIES = {family.model_type: family for family in _ALL}
+# These describe the text model, but a multimodal config keeps them at its top.
+_OUTER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
@@ -18,4 +37,18 @@ def family_of(config: Mapping[str, Any]) -> Family:
             f"config.json has model_type {model_type!r}, which kerasft does not implement. "
             f"Choose a model of one of these types: {', '.join(FAMILIES)}."
         )
-    return FAMILIES[model_type]
+    family = FAMILIES[model_type]
+    if family.other_modules:
+        modules = {**family.modules, **family.other_modules(family.spec(config))}
+        return replace(family, modules=modules)
+    return family
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The config itself, or that of the text model inside a multimodal one."""
+    family = next((f for f in _ALL if f.inside and f.inside == config.get("model_type")), None)
+    if family is None:
+        return config
+    outer = {k: config[k] for k in (*_OUTER, "quantization_config") if config.get(k) is not None}
+    inner = Config(config).section("text_config").fields
+    return {**inner, **outer, "model_type": family.model_type}

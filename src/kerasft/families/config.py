@@ -52,6 +52,29 @@ class Config:
             self.refuse(name, "Expected a number above 0")
         return value
 
+    def optional_size(self, name: str, default: int | None) -> int | None:
+        """Here null is not the default: it turns the setting off."""
+        return None if self.fields.get(name, default) is None else self.size(name, default or 1)
+
+    def optional_positive(self, name: str, default: float | None) -> float | None:
+        is_off = self.fields.get(name, default) is None
+        return None if is_off else self.positive(name, default or 1.0)
+
+    def items(self, name: str, default: list[T]) -> list[T]:
+        """A list as long as the default, with items of its type."""
+        value = self.fields.get(name)
+        if value is None:
+            return default
+        kinds = (int, float) if isinstance(default[0], float) else type(default[0])
+        is_list = isinstance(value, list | tuple) and len(value) == len(default)
+        if not is_list or not all(isinstance(item, kinds) for item in value):
+            self.refuse(name, f"Expected {len(default)} values like {json.dumps(default[0])}")
+        return list(value)
+
+    def replacing(self, **changes: object) -> "Config":
+        """For a family that has other names for the usual fields."""
+        return Config({**self.fields, **changes}, self._prefix)
+
     def activation(self, name: str, default: str) -> Activation:
         value = self.get(name, default)
         if value not in _ACTIVATIONS:

@@ -1,7 +1,7 @@
 """What a family must say about itself."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kerasft.errors import InputError, suggest
@@ -20,8 +20,14 @@ class Family:
     modules: Mapping[str, str]
     # Whether kernels are stored `[inputs, outputs]`, as ours are, and not the other way round.
     stores_inputs_first: bool = False
-    # Matches stored tensors that are constants of the architecture, and not weights.
-    buffers: str = r"(?!)"
+    # Matches stored tensors that are constants of the architecture, or no part of the text model.
+    buffers: str = r"rotary_emb\.inv_freq$"
+    # From a pattern in other spellings of the stored names to what replaces it.
+    renames: Mapping[str, str] = field(default_factory=dict)
+    # The modules whose names depend on the config.
+    other_modules: Callable[[Spec], Mapping[str, str]] | None = None
+    # The type of the multimodal model that holds this one as its `text_config`.
+    inside: str | None = None
 
     def spec(self, fields: Mapping[str, Any]) -> Spec:
         config = Config(fields)
@@ -61,4 +67,9 @@ class Family:
 
     def _projections(self) -> dict[str, str]:
         inside = ("blocks/attention/", "blocks/mlp/")
-        return {path: module for path, module in self.modules.items() if path.startswith(inside)}
+        paths = (path for path in self.modules if path.startswith(inside))
+        return {path: self.modules[path] for path in paths if not path.endswith("_norm")}
+
+    def adapter_module(self, path: str) -> str:
+        """PEFT names the live module, and every head is `lm_head` however it is stored."""
+        return "lm_head" if path == "head" else self.modules[path]

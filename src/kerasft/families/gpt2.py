@@ -26,7 +26,7 @@ def _read(config: Config) -> Spec:
         gated_mlp=False,
         tied_head=config.get("tie_word_embeddings", True),
         query_scale=(width // heads) ** -0.5 if config.get("scale_attn_weights", True) else 1.0,
-        rotary_frequencies=None,
+        rotaries=(),
         attention_bias=True,
         mlp_bias=True,
         fused_qkv=True,

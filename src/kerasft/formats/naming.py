@@ -32,9 +32,10 @@ class Named:
     def of(cls, weight: Weight, family: Family) -> "Named":
         path, _, kind = weight.key.rpartition("/")
         is_adapter = kind.startswith("lora_")
-        pattern = f"{family.modules[path]}.{_SUFFIXES.get(kind, 'weight')}"
-        if is_adapter:
-            pattern = ADAPTER_PREFIX + pattern
+        module = (
+            ADAPTER_PREFIX + family.adapter_module(path) if is_adapter else family.modules[path]
+        )
+        pattern = f"{module}.{_SUFFIXES.get(kind, 'weight')}"
         blocks = weight.shape[0] if weight.axes[0] == "layers" else 1
         transposed = kind in ("lora_a", "lora_b") or (
             kind == "kernel" and not family.stores_inputs_first
@@ -109,6 +110,8 @@ def _read(named: Named, stored: Mapping[str, Stored], index: tuple[slice, ...]) 
 def by_full_name(stored: Mapping[str, Stored], family: Family, tied: bool) -> dict[str, Stored]:
     """Restores the prefix that a headless checkpoint lacks, and keeps one copy of a tied head."""
     embedding, head = (f"{family.modules[path]}.weight" for path in ("token_embedding", "head"))
+    for pattern, replacement in family.renames.items():
+        stored = {re.sub(pattern, replacement, name): tensor for name, tensor in stored.items()}
     prefix = "" if any(name.startswith(family.body) for name in stored) else family.body
     tensors = {name if name == head else prefix + name: t for name, t in stored.items()}
     if tied and head in tensors:
@@ -126,7 +129,7 @@ def with_token_rows(
     weights: Sequence[Weight], stored: Mapping[str, Stored], family: Family
 ) -> tuple[list[Weight], dict[str, Stored]]:
     """PEFT may have trained rows of an untied embedding alone, and repeats a tied one's."""
-    head = f"{ADAPTER_PREFIX}{family.modules['head']}.{_SUFFIXES['lora_rows']}"
+    head = f"{ADAPTER_PREFIX}{family.adapter_module('head')}.{_SUFFIXES['lora_rows']}"
     is_untied = any(weight.key == "head/lora_rows" for weight in weights)
     kept = [weight for weight in weights if weight.key != "head/lora_rows" or head in stored]
     return kept, {name: tensor for name, tensor in stored.items() if name != head or is_untied}

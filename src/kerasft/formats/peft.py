@@ -59,7 +59,9 @@ def read_lora(config: Mapping[str, Any], tensor_names: Iterable[str]) -> Lora:
 
 
 def adapter_config(lora: Lora, family: Family, base: Source, tied: bool) -> dict[str, Any]:
-    tables = (family.modules[path].rpartition(".")[2] for path in ("token_embedding", "head"))
+    tables = (
+        family.adapter_module(path).rpartition(".")[2] for path in ("token_embedding", "head")
+    )
     ids = list(lora.token_ids)
     rows = {_TOKENS: ids if tied else dict.fromkeys(tables, ids)} if ids else {}
     return rows | {

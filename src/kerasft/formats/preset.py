@@ -9,7 +9,7 @@ from etils import epath
 
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError
-from kerasft.families import family_of
+from kerasft.families import family_of, text_config
 from kerasft.families.family import Family
 from kerasft.files import read_json
 from kerasft.formats import checkpoints, peft
@@ -37,7 +37,7 @@ class Preset:
             self.adapter_config = read_json(found)
             peft.check_options(self.adapter_config, self.source)
             self.base = self._open_base(self.adapter_config)
-        self.config = read_json(self.base.require("config.json"))
+        self.config = text_config(read_json(self.base.require("config.json")))
 
     def _open_checkpoint(self, path: epath.Path) -> None:
         record = checkpoints.read_record(path)

@@ -1,6 +1,7 @@
-"""Self-attention: its projections and rotary positions, and the kernel placed on the mesh."""
+"""Self-attention: its projections, and the kernel placed on the mesh."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,13 @@ from jax.sharding import PartitionSpec
 
 from kerasft.distribution.mesh import Distribution
 from kerasft.distribution.rules import Axes
+from kerasft.layers.norm import Norm
 from kerasft.layers.part import Part, Place, Scope
 from kerasft.layers.projection import Projection
+from kerasft.layers.rotation import Rotation, rotate
 from kerasft.layers.spec import Spec
 from kerasft.ops.attention.kernel import Kernel
 from kerasft.ops.attention.ring import Ring, attention
-
-# The cosines and sines of each position's angles, `[rows, length, 1, head_dim / 2]`.
-Rotation = tuple[Array, Array]
 
 
 class Attention(Part):
@@ -31,7 +31,12 @@ class Attention(Part):
             self.query = Projection(place / "query", embed, ("heads", queries), bias)
             self.key = Projection(place / "key", embed, ("heads", keys), bias)
             self.value = Projection(place / "value", embed, ("heads", keys), bias)
+        bias &= not spec.unbiased_output
         self.out = Projection(place / "out", ("heads", queries), embed, bias)
+        if spec.key_norm:
+            by_head = spec.key_norm == "head" and ("head_dim", spec.head_dim)
+            self.query_norm = Norm(place / "query_norm", spec, by_head or ("heads", queries))
+            self.key_norm = Norm(place / "key_norm", spec, by_head or ("heads", keys))
 
     def project(
         self, x: Array, scope: Scope, rotation: Rotation | None, index: Array
@@ -39,14 +44,21 @@ class Attention(Part):
         """The scaled query, the key and the value, each `[rows, length, heads, head_dim]`."""
         spec = self._spec
         if spec.fused_qkv:
-            ends = [spec.heads * spec.head_dim, (spec.heads + spec.kv_heads) * spec.head_dim]
-            flat = jnp.split(self.qkv.forward(x, scope), ends, axis=-1)
+            groups = spec.kv_heads if spec.interleaved_qkv else 1
+            ends = [
+                heads * spec.head_dim // groups
+                for heads in (spec.heads, spec.heads + spec.kv_heads)
+            ]
+            fused = self.qkv.forward(x, scope).reshape(*x.shape[:2], groups, -1)
+            flat = [y.reshape(*x.shape[:2], -1) for y in jnp.split(fused, ends, axis=-1)]
         else:
             flat = [part.forward(x, scope) for part in (self.query, self.key, self.value)]
         flat = [scope.distribution.constrain(y, self._axes(scope)) for y in flat]
         query, key, value = (y.reshape(*x.shape[:2], -1, spec.head_dim) for y in flat)
+        if spec.key_norm:
+            query, key = _normed(query, self.query_norm, scope), _normed(key, self.key_norm, scope)
         if rotation:
-            query, key = _rotate(query, rotation), _rotate(key, rotation)
+            query, key = rotate(query, rotation), rotate(key, rotation)
         scale = spec.query_scale / (index + 1) if spec.scale_by_depth else spec.query_scale
         return (query.astype(jnp.float32) * scale).astype(x.dtype), key.astype(x.dtype), value
 
@@ -60,20 +72,33 @@ class Attention(Part):
         return "rows", "length", None if whole else "heads"
 
 
-def rotation_at(positions: Array, spec: Spec) -> Rotation | None:
-    if spec.rotary_frequencies is None:
-        return None
-    angles = positions[..., None, None] * jnp.array(spec.rotary_frequencies, jnp.float32)
-    return jnp.cos(angles), jnp.sin(angles)
-
-
-def _rotate(x: Array, rotation: Rotation) -> Array:
-    (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), rotation
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+def _normed(x: Array, norm: Norm, scope: Scope) -> Array:
+    """Over each head or over them all, as the norm's size has it."""
+    return norm.forward(x.reshape(*x.shape[:2], -1, norm.scale.shape[-1]), scope).reshape(x.shape)
 
 
 def attend(
-    qkv: tuple[Array, ...], last_query: Array, distribution: Distribution, kernel: Kernel
+    qkv: tuple[Array, ...],
+    last_query: Array,
+    distribution: Distribution,
+    kernel: Kernel,
+    windows: Sequence[int | None],
+    index: Array,
+) -> Array:
+    """Attends as block `index` does. A kernel is compiled for each window that hides anything."""
+    own = [window if window and window < last_query.shape[1] else None for window in windows]
+    kinds = list(dict.fromkeys(own)) or [None]
+    branches = [functools.partial(_attend, distribution, kernel, window) for window in kinds]
+    kind = jnp.array([kinds.index(window) for window in own])[index] if len(kinds) > 1 else 0
+    return jax.lax.switch(kind, branches, qkv, last_query)
+
+
+def _attend(
+    distribution: Distribution,
+    kernel: Kernel,
+    window: int | None,
+    qkv: tuple[Array, ...],
+    last_query: Array,
 ) -> Array:
     """Runs the kernel on each device's own rows and heads, in a ring over the length."""
     rows, length, kv_heads, _ = qkv[1].shape
@@ -85,7 +110,7 @@ def attend(
         return jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2))
 
     output: Array = jax.shard_map(
-        functools.partial(attention, Ring(kernel, mesh.ring(kv_heads))),
+        functools.partial(attention, Ring(kernel, mesh.ring(kv_heads), window)),
         mesh=distribution.mesh,
         in_specs=(split, split, split, PartitionSpec(*split[:2])),
         out_specs=split,

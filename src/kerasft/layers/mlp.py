@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from kerasft.layers.part import Part, Place, Scope
@@ -23,12 +24,20 @@ class MLP(Part):
         super().__init__(place)
         self._activation = _ACTIVATIONS[spec.activation]
         outer, inner, bias = ("embed", spec.width), ("mlp", spec.mlp_width), spec.mlp_bias
-        self.gate = Projection(place / "gate", outer, inner, bias) if spec.gated_mlp else None
-        self.up = Projection(place / "up", outer, inner, bias)
+        self._spec = spec
+        if spec.fused_gate:
+            self.gate_up = Projection(place / "gate_up", outer, ("mlp", 2 * spec.mlp_width), bias)
+        else:
+            if spec.gated_mlp:
+                self.gate = Projection(place / "gate", outer, inner, bias)
+            self.up = Projection(place / "up", outer, inner, bias)
         self.down = Projection(place / "down", inner, outer, bias)
 
     def forward(self, x: Array, scope: Scope) -> Array:
-        up = self.up.forward(x, scope)
-        if self.gate is None:
-            return self.down.forward(self._activation(up), scope)
-        return self.down.forward(self._activation(self.gate.forward(x, scope)) * up, scope)
+        if not self._spec.gated_mlp:
+            return self.down.forward(self._activation(self.up.forward(x, scope)), scope)
+        if self._spec.fused_gate:
+            gate, up = jnp.split(self.gate_up.forward(x, scope), 2, axis=-1)
+        else:
+            up, gate = self.up.forward(x, scope), self.gate.forward(x, scope)
+        return self.down.forward(self._activation(gate) * up, scope)

@@ -8,18 +8,21 @@ from kerasft.layers.spec import Spec
 
 
 class Norm(Part):
-    def __init__(self, place: Place, spec: Spec) -> None:
+    def __init__(self, place: Place, spec: Spec, features: tuple[str, int] | None = None) -> None:
+        """`features` is an axis name and its size; by default, those of the hidden state."""
         super().__init__(place)
-        self._epsilon = spec.norm_epsilon
-        self.scale = self.new_weight("scale", {"embed": spec.width})
-        self.bias = self.new_weight("bias", {"embed": spec.width}) if spec.norm == "layer" else None
+        self._epsilon, self._offset = spec.norm_epsilon, spec.norm_offset
+        shape = dict([features or ("embed", spec.width)])
+        self.scale = self.new_weight("scale", shape)
+        self.bias = self.new_weight("bias", shape) if spec.norm == "layer" else None
 
     def forward(self, x: Array, scope: Scope) -> Array:
         y = x.astype(jnp.float32)
         if self.bias is not None:
             y -= y.mean(-1, keepdims=True)
         y *= lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self._epsilon)
-        y *= scope.read(self.scale, "float32")
+        scale = scope.read(self.scale, "float32")
+        y *= scale + self._offset if self._offset else scale
         if self.bias is not None:
             y += scope.read(self.bias, "float32")
         return y.astype(x.dtype)

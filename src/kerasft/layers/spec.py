@@ -9,6 +9,17 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True)
+class Rotary:
+    # The angle per position for each pair of features. Any further ones in a head do not turn.
+    frequencies: tuple[float, ...]
+    # Multiplies the features that turn.
+    scale: float = 1.0
+    # Take the place of `frequencies` throughout an example that is longer than `long_after`.
+    long_frequencies: tuple[float, ...] = ()
+    long_after: int = 0
+
+
+@dataclass(frozen=True)
 class Spec:
     vocabulary_size: int
     width: int
@@ -24,11 +35,31 @@ class Spec:
     gated_mlp: bool
     tied_head: bool
     query_scale: float
-    # The angle per position for each pair of a head's features. `None` means learned positions.
-    rotary_frequencies: tuple[float, ...] | None
+    # For each block, or `None` for one without positions. Empty means learned positions.
+    rotaries: tuple[Rotary | None, ...]
+    # For each block, how many positions a query sees, its own among them. Empty means all.
+    windows: tuple[int | None, ...] = ()
     attention_bias: bool = False
+    # Whether that leaves out the projection after attention.
+    unbiased_output: bool = False
     mlp_bias: bool = False
     fused_qkv: bool = False
+    # Whether that holds each key head's queries, key and value in turn, not all the queries first.
+    interleaved_qkv: bool = False
+    fused_gate: bool = False
+    # Whether queries and keys are normalised, head by head or as a whole.
+    key_norm: Literal["head", "whole"] | None = None
+    # Attention and the MLP have no norm before them, share one, or each have their own.
+    input_norms: int = 2
+    output_norms: bool = False
+    # Added to a norm's stored scale.
+    norm_offset: float = 0.0
+    # Whether the MLP takes the block's input, and not the sum with attention's output.
+    parallel: bool = False
+    embedding_scale: float = 1.0
+    # Attention's scores, and the logits, are squeezed by tanh to within these.
+    score_cap: float | None = None
+    logit_cap: float | None = None
     # Whether block `n`, counted from 1, also divides its attention scores by `n`.
     scale_by_depth: bool = False
     embedding_dropout: float = 0.0
@@ -40,7 +71,12 @@ class Spec:
     @property
     def position_limit(self) -> int | None:
         """The length past which the model has no position to give a token."""
-        return None if self.rotary_frequencies else self.context_length
+        return None if self.rotaries else self.context_length
+
+    @property
+    def long_after(self) -> int:
+        """The length past which an example's positions are encoded otherwise, or 0."""
+        return max((rotary.long_after for rotary in self.rotaries if rotary), default=0)
 
     def require_length(self, length: int) -> None:
         if self.position_limit and length > self.position_limit:

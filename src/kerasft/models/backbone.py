@@ -24,6 +24,7 @@ from kerasft.layers.spec import Lora
 from kerasft.models import arguments, inputs
 from kerasft.ops.attention.blockwise import Blockwise
 from kerasft.ops.attention.kernel import Kernel
+from kerasft.ops.capping import capped
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.work import Tensor
 
@@ -44,7 +45,7 @@ class Backbone(keras.Model):
         self.family = family_of(config)
         self.spec = spec = self.family.spec(config)
         self.distribution, self.hardware = mesh.current(), hardware
-        self.kernel: Kernel = Blockwise(hardware.attention_tile)
+        self.kernel: Kernel = Blockwise(hardware.attention_tile, spec.score_cap)
         # Whether `fit` may change the mesh, and whether it refuses a step that will not fit.
         self.mesh_is_automatic, self.check_memory = False, True
         self.lora: Lora | None = None
@@ -92,11 +93,10 @@ class Backbone(keras.Model):
             key = jax.random.fold_in(jax.random.key(seed), index)
             return jax.random.normal(key, shape) * self.spec.initializer_range
 
+        one = functools.partial(jnp.full, fill_value=1 - self.spec.norm_offset)
         for index, weight in enumerate(sorted(self.base_weights(), key=lambda w: w.key)):
             if weight.name != "bias":
-                weight.generate(
-                    jnp.ones if weight.name == "scale" else functools.partial(normal, index)
-                )
+                weight.generate(one if weight.name == "scale" else functools.partial(normal, index))
 
     def enable_lora(
         self,
@@ -158,23 +158,31 @@ class Backbone(keras.Model):
         scope: Scope,
         token_ids: Array,
         positions: Array,
+        lengths: Array,
         attend: Attend,
         cache: Any = None,
         keep_products: bool = False,
     ) -> tuple[Array, Any]:
         x = self.token_embedding.forward(token_ids, scope)
+        if self.spec.embedding_scale != 1:
+            x *= self.spec.embedding_scale
         if self.spec.position_limit:
             x += self.position_embedding.forward(positions, scope)
         x = scope.dropout(x, self.spec.embedding_dropout, "embedding")
-        x, cache = self.blocks.forward(x, scope, positions, attend, cache, keep_products)
+        x, cache = self.blocks.forward(x, scope, positions, lengths, attend, cache, keep_products)
         return self.final_norm.forward(x, scope), cache
 
     def hidden(self, scope: Scope, rows: Mapping[str, Array], keep_products: bool = False) -> Array:
-        def attend(cache: None, _: Array, *qkv: Array) -> tuple[None, Array]:
-            return cache, attention.attend(qkv, rows["last_query"], self.distribution, self.kernel)
+        def attend(cache: None, index: Array, *qkv: Array) -> tuple[None, Array]:
+            return cache, self.attend(qkv, last_query, index)
 
-        ids, positions = rows["token_ids"], rows["positions"]
-        return self.decode(scope, ids, positions, attend, keep_products=keep_products)[0]
+        ids, positions, last_query = rows["token_ids"], rows["positions"], rows["last_query"]
+        lengths = jnp.take_along_axis(positions, last_query, axis=1) + 1
+        return self.decode(scope, ids, positions, lengths, attend, keep_products=keep_products)[0]
+
+    def attend(self, qkv: tuple[Array, ...], last_query: Array, index: Array) -> Array:
+        windows = self.spec.windows
+        return attention.attend(qkv, last_query, self.distribution, self.kernel, windows, index)
 
     def logits(self, scope: Scope, hidden: Array) -> Array:
         def against(table: Array) -> Array:
@@ -182,9 +190,9 @@ class Backbone(keras.Model):
 
         head = self.head_layer()
         logits, rows = against(scope.read(head.table)), head.own_rows(scope)
-        return (
-            logits if rows is None else logits.at[..., jnp.array(head.row_ids)].set(against(rows))
-        )
+        if rows is not None:
+            logits = logits.at[..., jnp.array(head.row_ids)].set(against(rows))
+        return capped(logits, self.spec.logit_cap)
 
     def _outputs(self, values: Values, x: Any, logits: bool) -> Array:
         rows, scope = inputs.as_rows(x, self.spec), self.scope(values)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kerasft.data.tokenizer import Tokenizer, as_ids
 from kerasft.distribution import hosts
 from kerasft.errors import InputError
-from kerasft.files import write_json
+from kerasft.files import read_json, write_json
 from kerasft.formats import peft, tensor_files
 from kerasft.formats.naming import Named
 from kerasft.formats.source import Source
@@ -59,13 +59,21 @@ class Exporter:
                 "This model has no LoRA adapter to export. Use the transformers format instead."
             )
         base = self.origin.source
-        exists = hosts.on_first(lambda: bool(base and (base.revision or base.find("config.json"))))
+        exists = hosts.on_first(lambda: bool(base and self._is_base_for_peft(base)))
         if not base or not exists or self.origin.not_in_source(self.backbone.base_weights()):
             base = Source(str(final.resolve() / peft.BASE))
-            notify(f"The base weights exist nowhere else, so they are saved in {base.name}.")
+            notify(f"PEFT could find this base nowhere else, so it is saved in {base.name}.")
             (draft / peft.BASE).mkdir()
             self._write_model(draft / peft.BASE, merge=False, dtype="float32")
         self._write_adapter(draft, base)
+
+    def _is_base_for_peft(self, base: Source) -> bool:
+        """On a multimodal base, PEFT would find none of the text model's names, and only warn."""
+        family = self.backbone.family
+        if base.revision and not family.inside:
+            return True
+        config = base.find("config.json")
+        return bool(config and read_json(config).get("model_type") == family.model_type)
 
     def preset(self, draft: Path, final: Path) -> None:
         if self.backbone.lora:

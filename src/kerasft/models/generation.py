@@ -14,7 +14,6 @@ from jax import Array, lax
 from kerasft.distribution import hosts
 from kerasft.distribution.weights import Values
 from kerasft.errors import InputError, require_at_least
-from kerasft.layers import attention
 from kerasft.layers.part import Scope
 from kerasft.models import inputs
 from kerasft.models.backbone import Backbone
@@ -68,9 +67,35 @@ class Generator:
         batch_size: int,
     ) -> list[list[int]]:
         """The new tokens for each prompt, with the stop token if one was reached."""
+        seed = hosts.gather(secrets.randbits(31) if sampling.seed is None else sampling.seed)[0]
+        decode = functools.partial(self._decode, stop_ids, sampling, batch_size)
+        # Past this length every position is encoded anew, so the cache must be filled again.
+        edge = self._backbone.spec.long_after
+        first = [
+            min(limit, edge + 1 - len(prompt)) if len(prompt) <= edge else limit
+            for prompt, limit in zip(prompts, limits, strict=True)
+        ]
+        replies = decode(prompts, first, seed)
+        if cut := [
+            i for i, n in enumerate(first) if n < limits[i] and replies[i][-1] not in stop_ids
+        ]:
+            longer = [[*prompts[i], *replies[i]] for i in cut]
+            rests = decode(longer, [limits[i] - first[i] for i in cut], seed + 1)
+            for index, rest in zip(cut, rests, strict=True):
+                replies[index] += rest
+        return replies
+
+    def _decode(
+        self,
+        stop_ids: Sequence[int],
+        sampling: Sampling,
+        batch_size: int,
+        prompts: Sequence[Sequence[int]],
+        limits: Sequence[int],
+        seed: int,
+    ) -> list[list[int]]:
         vocabulary = self._backbone.spec.vocabulary_size
         settings = sampling.temperature, sampling.top_k or vocabulary, sampling.top_p
-        seed = hosts.gather(secrets.randbits(31) if sampling.seed is None else sampling.seed)[0]
         hosts.require_same({"the prompts' checksum": hash(tuple(map(tuple, prompts)))})
         rows = min(batch_size, _bucket(len(prompts), 1))
         by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
@@ -120,7 +145,8 @@ def _generate(
     backbone: Backbone, values: Values, request: _Request, room: int
 ) -> tuple[Array, Array]:
     scope, (rows, length) = backbone.scope(values), request.token_ids.shape
-    lengths = request.padding_mask.sum(1)
+    lengths, spec = request.padding_mask.sum(1), backbone.spec
+    windows = jnp.array([window or length + room for window in spec.windows])
 
     def choose(state: _State) -> _State:
         logits = backbone.logits(scope, state.hidden)
@@ -139,12 +165,15 @@ def _generate(
 
         def attend(cache: Cache, index: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:
             cache = _write(cache, index, slot, k, v)
-            return cache, attend_to_cache(q, cache[0][index], cache[1][index], visible)
+            seen = visible & (slots > slot - windows[index]) if any(spec.windows) else visible
+            return cache, attend_to_cache(q, cache[0][index], cache[1][index], seen, spec.score_cap)
 
         # A finished row idles at position 0, which every model has.
         positions = jnp.where(state.live, lengths + state.step, 0)[:, None]
         token = state.new[:, state.step, None]
-        hidden, cache = backbone.decode(scope, token, positions, attend, state.cache)
+        hidden, cache = backbone.decode(
+            scope, token, positions, lengths[:, None], attend, state.cache
+        )
         return choose(state._replace(step=state.step + 1, hidden=hidden[:, 0], cache=cache))
 
     with backbone.precision():
@@ -164,11 +193,12 @@ def _prefill(
     empty = distribution.constrain(jnp.zeros(shape, scope.dtype), _CACHE_AXES)
 
     def attend(cache: Cache, index: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:
-        output = attention.attend((q, k, v), rows["last_query"], distribution, backbone.kernel)
+        output = backbone.attend((q, k, v), rows["last_query"], index)
         return _write(cache, index, 0, k, v), output
 
     ids, positions = rows["token_ids"], rows["positions"]
-    hidden, cache = backbone.decode(scope, ids, positions, attend, (empty, empty))
+    lengths = request.padding_mask.sum(1, keepdims=True)
+    hidden, cache = backbone.decode(scope, ids, positions, lengths, attend, (empty, empty))
     return hidden[:, -1], cache
 
 

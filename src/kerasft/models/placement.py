@@ -69,7 +69,8 @@ def _warn_of_whole_weights(tensors: tuple[Tensor, ...], shape: MeshShape) -> Non
 def _choose_kernel(backbone: Backbone) -> None:
     name, spare = backbone.hardware.kernel(backbone.compute_dtype), backbone.kernel
     if name != spare.name and keras.config.is_flash_attention_enabled() is not False:
-        backbone.kernel = choice.checked(choice.fused(name), spare, backbone.spec.head_dim)
+        fused = choice.fused(name, backbone.spec.score_cap)
+        backbone.kernel = choice.checked(fused, spare, backbone.spec.head_dim)
 
 
 def move(backbone: Backbone, others: list[keras.Variable], shape: MeshShape) -> None:

@@ -106,8 +106,8 @@ class Step:
         else:
             by_token, by_entry, head = ("rows", "length"), "vocabulary", scope.read(weight)
         tokens = distribution.spec(by_token, hidden.shape[:2])
-        axes = split.mesh.mesh_axes(by_entry)
-        walk = Walk(distribution.mesh, tokens, axes, chunk, train_head, layer.row_ids)
+        axes, cap = split.mesh.mesh_axes(by_entry), self.backbone.spec.logit_cap
+        walk = Walk(distribution.mesh, tokens, axes, chunk, train_head, layer.row_ids, cap)
         score = functools.partial(cross_entropy, walk, hidden, head, layer.own_rows(scope))
         return self.objective.sums(score, rows)
 

@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from kerasft.ops.capping import before_cap, capped
+
 _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
@@ -27,6 +29,7 @@ class Walk:
     train_head: bool
     # The tokens that have rows of their own, in place of the head's.
     row_ids: tuple[int, ...] = ()
+    logit_cap: float | None = None
 
     @property
     def slices(self) -> int:
@@ -114,6 +117,7 @@ def _sum_chunks(
         logits = _dot("tw,vw->tv", states, head)
         if walk.row_ids:
             logits = logits.at[:, own].set(_dot("tw,vw->tv", states, rows), mode="drop")
+        logits = capped(logits, walk.logit_cap)
         if vocabulary % walk.slices:
             logits = jnp.where(ids < vocabulary, logits, -jnp.inf)
         local = target - ids[0]
@@ -126,9 +130,8 @@ def _sum_chunks(
             "loss": sums["loss"] + (weight * (jnp.log(total) + (peak - picked))).sum(),
             "correct": sums["correct"] + (weight * (picked == peak)).sum(),
         }
-        d_logits = (odds * (weight / total) - jnp.where(ids == target, weight, 0)).astype(
-            head.dtype
-        )
+        d_logits = odds * (weight / total) - jnp.where(ids == target, weight, 0)
+        d_logits = before_cap(d_logits, logits, walk.logit_cap).astype(head.dtype)
         d_states: Array | int = 0
         if "d_rows" in sums:
             d_own = d_logits.at[:, own].get(mode="fill", fill_value=0)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kerasft.ops.attention.kernel import HIDDEN, Mask, dot, expected_change
+from kerasft.ops.capping import before_cap, capped
 
 _Three = tuple[Array, Array, Array]
 
@@ -21,6 +22,7 @@ class Blockwise:
     name: ClassVar[str] = "blockwise"
     # The most positions in a tile.
     tile: int
+    score_cap: float | None = None
 
     def _tiles(self, length: int) -> int:
         return -(-length // self.tile)
@@ -30,14 +32,15 @@ class Blockwise:
 
     def forward(self, query: Array, key: Array, value: Array, mask: Mask) -> tuple[Array, Array]:
         last, *tiled = self._tiled(mask, key.shape[2], query, key, value)
-        output, log_total = _forward(last, *tiled)
+        output, log_total = _forward(self.score_cap, last, *tiled)
         return _untiled(output, query.shape), _untiled(log_total, query.shape[:-1])
 
     def backward(
         self, qkv: tuple[Array, ...], mask: Mask, output: Array, log_total: Array, d_output: Array
     ) -> tuple[Array, ...]:
         columns = log_total[..., None], expected_change(output, d_output)[..., None]
-        gradients = _backward(*self._tiled(mask, qkv[1].shape[2], *qkv, d_output, *columns))
+        tiled = self._tiled(mask, qkv[1].shape[2], *qkv, d_output, *columns)
+        gradients = _backward(self.score_cap, *tiled)
         return tuple(_untiled(d, x.shape) for d, x in zip(gradients, qkv, strict=True))
 
     def _tiled(self, mask: Mask, kv_heads: int, *arrays: Array) -> tuple[Array, ...]:
@@ -56,19 +59,19 @@ def _untiled(x: Array, shape: tuple[int, ...]) -> Array:
     return x.transpose(1, 0, 3, 2, 4).reshape(shape)
 
 
-def _scores(query: Array, key: Array, last: Array, i: Array, j: Array) -> Array:
+def _scores(cap: float | None, query: Array, key: Array, last: Array, i: Array, j: Array) -> Array:
     """The masked scores of query tile `i` against key tile `j`."""
     tile = key.shape[2]
     query_index = i * tile + jnp.arange(query.shape[2])[:, None] // (query.shape[2] // tile)
     visible = (j * tile + jnp.arange(tile) <= query_index) & (query_index <= last[:, None, None])
-    return jnp.where(visible, dot("rhqd,rhkd->rhqk", query, key), HIDDEN)
+    return jnp.where(visible, capped(dot("rhqd,rhkd->rhqk", query, key), cap), HIDDEN)
 
 
 def _first_key_tile(last: Array, i: Array) -> Array:
     return jnp.argmax((last.max(axis=(1, 2)) >= i * last.shape[2]).at[i].set(True))
 
 
-def _forward(last: Array, *arrays: Array) -> tuple[Array, Array]:
+def _forward(cap: float | None, last: Array, *arrays: Array) -> tuple[Array, Array]:
     query, key, value = arrays
 
     def query_tile(i: Array) -> tuple[Array, Array]:
@@ -76,7 +79,7 @@ def _forward(last: Array, *arrays: Array) -> tuple[Array, Array]:
 
         def add_key_tile(j: Array, state: _Three) -> _Three:
             peak, total, output = state
-            scores = _scores(queries, key[j], last[j], i, j)
+            scores = _scores(cap, queries, key[j], last[j], i, j)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, shrink = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
             update = dot("rhqk,rhkd->rhqd", weights.astype(value.dtype), value[j])
@@ -91,7 +94,7 @@ def _forward(last: Array, *arrays: Array) -> tuple[Array, Array]:
     return lax.map(query_tile, jnp.arange(len(query)))
 
 
-def _backward(last: Array, *arrays: Array) -> _Three:
+def _backward(cap: float | None, last: Array, *arrays: Array) -> _Three:
     query, key, value, d_output, log_total, expected = arrays
 
     def query_tile(d_key_value: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
@@ -99,9 +102,12 @@ def _backward(last: Array, *arrays: Array) -> _Three:
 
         def add_key_tile(j: Array, state: _Three) -> _Three:
             d_queries, d_key, d_value = state
-            weights = jnp.exp(_scores(queries, key[j], last[j], i, j) - log_total[i])
+            scores = _scores(cap, queries, key[j], last[j], i, j)
+            weights = jnp.exp(scores - log_total[i])
             d_weights = dot("rhqd,rhkd->rhqk", d_outputs, value[j])
-            d_scores = (weights * (d_weights - expected[i])).astype(query.dtype)
+            d_scores = before_cap(weights * (d_weights - expected[i]), scores, cap).astype(
+                query.dtype
+            )
             return (
                 d_queries + dot("rhqk,rhkd->rhqd", d_scores, key[j]),
                 d_key.at[j].add(dot("rhqk,rhqd->rhkd", d_scores, queries)),

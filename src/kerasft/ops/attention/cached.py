@@ -5,9 +5,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from kerasft.ops.attention.kernel import HIDDEN, dot
+from kerasft.ops.capping import capped
 
 
-def attend_to_cache(query: Array, keys: Array, values: Array, visible: Array) -> Array:
+def attend_to_cache(
+    query: Array, keys: Array, values: Array, visible: Array, cap: float | None
+) -> Array:
     """The query comes already scaled.
 
     Args:
@@ -16,6 +19,7 @@ def attend_to_cache(query: Array, keys: Array, values: Array, visible: Array) ->
         visible: `[rows, capacity]`.
     """
     grouped = query.reshape(*keys.shape[:2], -1, query.shape[-1])
-    scores = jnp.where(visible[:, None, None], dot("rhqd,rhkd->rhqk", grouped, keys), HIDDEN)
+    scores = capped(dot("rhqd,rhkd->rhqk", grouped, keys), cap)
+    scores = jnp.where(visible[:, None, None], scores, HIDDEN)
     weights = jax.nn.softmax(scores).astype(values.dtype)
     return dot("rhqk,rhkd->rhqd", weights, values).astype(query.dtype).reshape(query.shape)

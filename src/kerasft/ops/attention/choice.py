@@ -16,15 +16,15 @@ _TRIAL_LENGTH = 1024
 _TOLERANCE = 0.03
 
 
-def fused(name: str) -> Kernel:
+def fused(name: str, score_cap: float | None = None) -> Kernel:
     """Pallas is slow to import, so a kernel is imported only if it is asked for."""
     if name == "splash":
         from kerasft.ops.attention.splash import Splash
 
-        return Splash()
+        return Splash(score_cap=score_cap)
     from kerasft.ops.attention.triton import Triton
 
-    return Triton()
+    return Triton(score_cap=score_cap)
 
 
 @functools.cache

@@ -18,6 +18,7 @@ _LANES = 128
 class Splash:
     name: ClassVar[str] = "splash"
     interpret: bool = False
+    score_cap: float | None = None
 
     def padded_length(self, length: int) -> int:
         return length + -length % _LANES
@@ -59,6 +60,7 @@ class Splash:
             splash.MultiHeadMask([seen] * heads),
             block_sizes=splash.BlockSizes(**blocks),
             save_residuals=save_residuals,
+            attn_logits_soft_cap=self.score_cap,
             interpret=self.interpret,
         )
 

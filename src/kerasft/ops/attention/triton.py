@@ -4,6 +4,7 @@ cuDNN's attention cannot keep packed examples apart through JAX's public interfa
 takes one tile of one head of one row, and visits only the tiles that the mask leaves it.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,15 +16,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from kerasft.ops.attention.kernel import HIDDEN, Mask, expected_change
+from kerasft.ops.capping import before_cap, capped
 
 _TILE = 64
 Ref = Any
+Cap = float | None
 
 
 @dataclass(frozen=True)
 class Triton:
     name: ClassVar[str] = "triton"
     interpret: bool = False
+    score_cap: Cap = None
 
     def padded_length(self, length: int) -> int:
         return length + -length % _TILE
@@ -59,7 +63,7 @@ class Triton:
         # Wide heads would overflow shared memory if the next tile were fetched ahead.
         stages = 2 if arrays[0].shape[-1] <= 128 else 1
         return pl.pallas_call(
-            body,
+            functools.partial(body, self.score_cap),
             out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
             grid=(length // _TILE, rows, heads),
             in_specs=[row(x) for x in inputs],
@@ -91,21 +95,23 @@ def _product(a: Array, b: Array) -> Array:
     return jnp.dot(a.astype(b.dtype), b, preferred_element_type=jnp.float32)
 
 
-def _scores(queries: Array, keys: Array, last: Ref, i: Array, j: Array) -> Array:
+def _scores(cap: Cap, queries: Array, keys: Array, last: Ref, i: Array, j: Array) -> Array:
     """The masked scores of query tile `i` against key tile `j`."""
     query_index = (i * _TILE + jnp.arange(_TILE))[:, None]
     key_index = (j * _TILE + jnp.arange(_TILE))[None, :]
     visible = (key_index <= query_index) & (query_index <= last[_at(j)][None, :])
-    return jnp.where(visible, _product(queries, keys.T), HIDDEN)
+    return jnp.where(visible, capped(_product(queries, keys.T), cap), HIDDEN)
 
 
-def _forward(last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *results: Ref) -> None:
+def _forward(
+    cap: Cap, last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *results: Ref
+) -> None:
     i, head = pl.program_id(0), pl.program_id(2)
     queries, kv_head = query[_at(i), head, :], head // (query.shape[1] // key.shape[1])
 
     def add_key_tile(j: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         peak, total, output = state
-        scores = _scores(queries, key[_at(j), kv_head, :], last, i, j)
+        scores = _scores(cap, queries, key[_at(j), kv_head, :], last, i, j)
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, shrink = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
         output = output * shrink[:, None] + _product(weights, value[_at(j), kv_head, :])
@@ -119,30 +125,43 @@ def _forward(last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *results: 
 
 
 def _tile_gradients(
-    last: Ref, refs: Sequence[Ref], keys: Array, values: Array, head: Array, i: Array, j: Array
+    cap: Cap,
+    last: Ref,
+    refs: Sequence[Ref],
+    keys: Array,
+    values: Array,
+    head: Array,
+    i: Array,
+    j: Array,
 ) -> tuple[Array, Array, Array, Array]:
     """For one pair of tiles: the queries, the output's gradient, the weights and `d_scores`."""
     query, d_output, log_total, expected = refs
     queries, d_outputs = query[_at(i), head, :], d_output[_at(i), head, :]
-    weights = jnp.exp(_scores(queries, keys, last, i, j) - log_total[_at(i), head][:, None])
+    scores = _scores(cap, queries, keys, last, i, j)
+    weights = jnp.exp(scores - log_total[_at(i), head][:, None])
     d_scores = weights * (_product(d_outputs, values.T) - expected[_at(i), head][:, None])
+    d_scores = before_cap(d_scores, scores, cap)
     return queries, d_outputs, weights.astype(keys.dtype), d_scores.astype(keys.dtype)
 
 
-def _query_gradient(last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *rest: Ref) -> None:
+def _query_gradient(
+    cap: Cap, last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *rest: Ref
+) -> None:
     i, head, (*saved, result) = pl.program_id(0), pl.program_id(2), rest
     kv_head = head // (query.shape[1] // key.shape[1])
 
     def add_key_tile(j: Array, total: Array) -> Array:
         keys, values = key[_at(j), kv_head, :], value[_at(j), kv_head, :]
-        *_, d_scores = _tile_gradients(last, (query, *saved), keys, values, head, i, j)
+        *_, d_scores = _tile_gradients(cap, last, (query, *saved), keys, values, head, i, j)
         return total + _product(d_scores, keys)
 
     zeros = jnp.zeros(result.shape, jnp.float32)
     result[...] = lax.fori_loop(first[i], i + 1, add_key_tile, zeros).astype(result.dtype)
 
 
-def _key_gradients(last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *rest: Ref) -> None:
+def _key_gradients(
+    cap: Cap, last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *rest: Ref
+) -> None:
     j, kv_head, (*saved, d_key, d_value) = pl.program_id(0), pl.program_id(2), rest
     keys, values = key[_at(j), kv_head, :], value[_at(j), kv_head, :]
     group = query.shape[1] // key.shape[1]
@@ -151,7 +170,7 @@ def _key_gradients(last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *res
     def add_query_tile(index: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         i, head = index // group, kv_head * group + index % group
         queries, d_outputs, weights, d_scores = _tile_gradients(
-            last, (query, *saved), keys, values, head, i, j
+            cap, last, (query, *saved), keys, values, head, i, j
         )
         return totals[0] + _product(d_scores.T, queries), totals[1] + _product(weights.T, d_outputs)
 
