@@ -48,6 +48,9 @@ CASES = [
     Case("Llama-3-8B", 16, "bfloat16", 1, 8192, "sequence=8", True),
     Case("Llama-3-8B", 16, "float32", 8, 4096, "fsdp=4,tensor=2", False),
     Case("Llama-3-70B", 16, "bfloat16", 8, 2048, "fsdp=8", True),
+    Case("Gemma-2-2B", None, "bfloat16", 2, 8192, "fsdp=2,tensor=2,sequence=2", True),
+    Case("Phi-3-mini", 16, "float32", 8, 4096, "fsdp=4,tensor=2", False),
+    Case("Falcon-7B", 16, "bfloat16", 8, 2048, "fsdp=8", False),
 ]
 
 

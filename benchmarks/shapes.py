@@ -37,6 +37,10 @@ CONFIGS = {
     "Llama-3.2-1B": _llama(128256, 2048, 8192, 16, 32, 8) | _TIED,
     "Llama-2-7B": _llama(32000, 4096, 11008, 32, 32, 32),
     "Llama-3-8B": _llama(128256, 4096, 14336, 32, 32, 8),
+    # These three are their families' default sizes.
+    "Gemma-2-2B": {"model_type": "gemma2"},
+    "Phi-3-mini": {"model_type": "phi3"},
+    "Falcon-7B": {"model_type": "falcon"},
     "Llama-3-70B": _llama(128256, 8192, 28672, 80, 64, 8),
 }
 

@@ -38,6 +38,10 @@ def test_the_fused_kernel_is_right(ampere, head_dim, window):
     assert_right(Triton(), 1088, min(jax.device_count(), 2), window, head_dim, dtype="bfloat16")
 
 
+def test_the_fused_kernel_caps_its_scores(ampere):
+    assert_right(Triton(score_cap=1.5), 1088, window=300, head_dim=256, dtype="bfloat16")
+
+
 def test_the_blockwise_kernel_is_right():
     with jax.default_matmul_precision("float32"):
         assert_right(Blockwise(512), 1088, min(jax.device_count(), 2), head_dim=64)

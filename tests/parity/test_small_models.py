@@ -128,6 +128,17 @@ def test_packed_rows_on_eight_devices_learn_what_single_examples_do_on_one(name,
     assert main(["plan", f"--model={folder}", "--lora-r=4", "--max-length=128"]) == 0
 
 
+@pytest.mark.parametrize("name", ["gemma2", "gemma3_text", "phi3", "olmo2", "falcon"])
+def test_bfloat16_gives_about_the_loss_of_float32(name, tmp_path):
+    folder, losses = peers.write(name, tmp_path / "base"), []
+    for dtype in "float32", "bfloat16":
+        model = kerasft.CausalLM.from_preset(folder, dtype=dtype)
+        model.enable_lora(2)
+        model.compile(keras.optimizers.SGD(0.1))
+        losses.append(model.fit(IDS, epochs=2, verbose=0).history["loss"])
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)
+
+
 def test_the_text_model_comes_out_of_a_multimodal_checkpoint(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "image_size": 28}
     config = transformers.Gemma3Config(

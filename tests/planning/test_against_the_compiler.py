@@ -31,6 +31,8 @@ def test_the_plan_is_within_15_percent_of_the_compiler(case):
         ("Llama-2-7B", "a100-80gb", 8, 4096, None, "__gpu$xla.gpu.triton"),
         ("Llama-3-8B", "tpu-v3-8", None, 8192, 16, None),
         ("Llama-3-8B", "tpu-v5e-8", None, 8192, 16, "tpu_custom_call"),
+        ("Gemma-2-2B", "tpu-v5e-8", None, 8192, 16, "tpu_custom_call"),
+        ("Gemma-2-2B", "h100", 8, 8192, 16, "__gpu$xla.gpu.triton"),
     ],
 )
 def test_a_large_model_fits_compiles_and_lowers(

@@ -10,7 +10,7 @@ from kerasft.data.reading import Options
 from kerasft.data.sources import locating
 from kerasft.files import read_text, require_file
 from kerasft.formats.preset import Preset
-from kerasft.runs.settings import Settings, listed
+from kerasft.runs.settings import Settings, as_list
 
 if TYPE_CHECKING:
     from kerasft.models.causal_lm import CausalLM
@@ -23,7 +23,7 @@ def template_file(settings: Settings) -> Path | None:
 
 def open_preset(settings: Settings) -> Preset:
     """The model's small files, with the chosen template and tokens. Paths are checked first."""
-    for source in listed(settings.data) + listed(settings.eval_data):
+    for source in as_list(settings.data) + as_list(settings.eval_data):
         locating.require_found(source)
     if template := template_file(settings):
         require_file(template)
@@ -45,9 +45,9 @@ def load_data(settings: Settings, preset: Preset) -> tuple[Dataset, Dataset | No
         preset.require_tokenizer(),
         Options(settings.columns, settings.skip_bad_rows),
     )
-    sources, others = loading.open_sources(listed(settings.data), settings.split), []
+    sources, others = loading.open_sources(as_list(settings.data), settings.split), []
     if settings.eval_data or settings.eval_split:
-        named = listed(settings.eval_data or settings.data)
+        named = as_list(settings.eval_data or settings.data)
         others = loading.open_sources(named, settings.eval_split)
     readers = loading.readers_for(sources + others, options)
     if not settings.chat_template:

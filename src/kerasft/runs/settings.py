@@ -157,7 +157,7 @@ RECORD = "record"
 _ALTERNATIVES = (("epochs", "max_steps"), ("eval_data", "eval_split", "eval_fraction"))
 
 
-def listed(sources: str | list[str] | None) -> list[str]:
+def as_list(sources: str | list[str] | None) -> list[str]:
     return [sources] if isinstance(sources, str) and sources else list(sources or ())
 
 
