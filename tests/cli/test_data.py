@@ -58,7 +58,10 @@ def test_columns_apply_to_the_sources_that_have_them(llama, chats_file, tmp_path
 def test_what_inspect_prints_is_data_again(llama, chats_file, tmp_path, capsys):
     main(["inspect", f"--model={llama}", f"--data={chats_file}", "--json"])
     (tmp_path / "ids.jsonl").write_text(printed := capsys.readouterr().out)
-    assert main(["inspect", f"--model={llama}", "--data=ids.jsonl", "--json"]) == 0
+    assert (
+        main(["inspect", f"--model={llama}", "--data=ids.jsonl", "--json", "--eval-fraction=.5"])
+        == 0
+    )
     assert capsys.readouterr().out == printed
 
 

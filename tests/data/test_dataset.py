@@ -97,7 +97,7 @@ def test_a_mixture_has_its_weights_and_leaves_nothing_out(tokenizer):
         rows = [
             [{"input_ids": [n, i, 1]} for i in range(size)] for n, (size, _) in enumerate(sources)
         ]
-        weights = [weight for _, weight in sources]
+        weights = np.array([weight for _, weight in sources])
         data = kerasft.load_dataset(rows, tokenizer, weights=weights)
         seen = collections.Counter(x for batch in data for x in examples_in(batch))
         repeats = [[seen[n, i, 1] for i in range(size)] for n, (size, _) in enumerate(sources)]

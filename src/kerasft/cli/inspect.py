@@ -1,6 +1,7 @@
 """Show exactly which tokens are trained, and the data's statistics. Loads no weights."""
 
 import argparse
+import dataclasses
 import itertools
 import json
 from typing import TYPE_CHECKING
@@ -36,15 +37,13 @@ def run(arguments: argparse.Namespace) -> None:
     from kerasft.data import loading, statistics
     from kerasft.runs import preparation
 
+    if arguments.json:  # It lists all of --data.
+        settings = dataclasses.replace(settings, eval_fraction=None)
     preset = preparation.open_preset(settings)
-    (data, held_out), tokenizer = (
-        preparation.load_data(settings, preset),
-        preset.require_tokenizer(),
-    )
-    sides = [side for side in (data, held_out) if side]
-    for findings in (
-        each for side in sides[: 1 + bool(settings.eval_data)] for each in side.corpus.findings
-    ):
+    data, held_out = preparation.load_data(settings, preset)
+    tokenizer, sides = preset.require_tokenizer(), [side for side in (data, held_out) if side]
+    read = sides[:1] if settings.eval_fraction else sides
+    for findings in (each for side in read for each in side.corpus.findings):
         for fault in findings.faults[loading.BAD_ROWS_SHOWN :]:
             notify(f"Skipped {fault}")
     if arguments.json:

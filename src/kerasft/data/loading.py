@@ -39,9 +39,8 @@ def open_sources(given: Sequence[Any], split: str | None) -> list[Source]:
 def readers_for(sources: Sequence[Source], options: Options) -> list[Reader]:
     if options.columns:
         layouts.check_columns(options.columns)
-    options = replace(
-        options, columns_are_optional=options.columns_are_optional or len(sources) > 1
-    )
+    if len(sources) > 1:
+        options = replace(options, columns_are_optional=True)
     return [Reader(source, options) for source in sources]
 
 
@@ -67,7 +66,7 @@ def read_corpus(
     readers: Sequence[Reader], tokenizer: Tokenizer, weights: Sequence[float] | None = None
 ) -> Corpus:
     if weights is not None:
-        mixing.check_weights(weights, len(readers))
+        mixing.check_weights(weights := tuple(weights), len(readers))
     stores, findings = zip(*(tokenized(reader, tokenizer) for reader in readers), strict=True)
     sources, options = [reader.source for reader in readers], readers[0].options
     for source, each in zip(sources, findings, strict=True):

@@ -194,14 +194,15 @@ class Rendering:
             context += [message for message in messages[:first] if message.role == "user"][-1:]
         window = self._marked._replace(messages=(*context, *messages[first:end], *more))
         other = self._template.render(window, prompting)
-        if anchor:
-            _, mark, other = other.partition(anchors.mark_of(anchor.number))
-            if not mark:
-                raise self._fault(
-                    f"gives no way to find the edges of {self._named(anchor.piece.turn)}"
-                )
-        other, at = anchors.MARKS.sub("", other).partition(REPLY)[0], anchor.at if anchor else 0
-        reach = at + shared_length(self.text[at : at + len(other) + 1], other)
-        if anchor and reach < anchor.stop and self.text.startswith(anchor.piece.text, anchor.start):
+        if anchor is None:
+            return self._reach(0, other)
+        _, mark, rest = other.partition(anchors.mark_of(anchor.number))
+        reach = self._reach(anchor.at, rest)
+        is_exact = self.text.startswith(anchor.piece.text, anchor.start)
+        if not mark or (is_exact and reach < anchor.stop):
             raise self._fault(f"gives no way to find the edges of {self._named(anchor.piece.turn)}")
         return reach
+
+    def _reach(self, at: int, marked_text: str) -> int:
+        other = anchors.MARKS.sub("", marked_text).partition(REPLY)[0]
+        return at + shared_length(self.text[at : at + len(other) + 1], other)
