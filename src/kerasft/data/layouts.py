@@ -1,6 +1,7 @@
 """Recognises which columns hold the examples."""
 
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -131,8 +132,8 @@ def _simple(column: object) -> str:
 
 def ambiguous(place: str, row: Mapping[Any, Any], found: Sequence[Layout]) -> InputError:
     choices = " or ".join(f"--columns {layout.flag}" for layout in found)
-    if any(layout.name == "Alpaca" and layout.optional.get("input") in row for layout in found):
-        alpaca = next(layout for layout in found if layout.name == "Alpaca")
+    alpaca = next((layout for layout in found if layout.name == "Alpaca"), None)
+    if alpaca and alpaca.optional.get("input") in row:
         choices = choices.replace(alpaca.flag, f"{alpaca.flag},input={alpaca.optional['input']}")
     return InputError(
         f"{place}: the columns ({listed(row)}) fit more than one layout.\nChoose with {choices}."
@@ -159,10 +160,9 @@ def unrecognised(
         guess = f"messages={lists[0]}"
     if "prompt" in row and "chosen" in row:
         guess = "prompt=prompt,completion=chosen"
-    guess = f"'{guess}'" if re.search(r"[^\w=,.-]", guess) and "'" not in guess else guess
     return InputError(
         f"{place}: expected {_EXPECTED}. The columns are: {listed(row)}.\n"
-        f"Say which is which, as in --columns {guess}."
+        f"Say which is which, as in --columns {shlex.quote(guess)}."
     )
 
 

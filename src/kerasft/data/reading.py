@@ -11,7 +11,7 @@ from kerasft.data.chats.messages import Chat, unused_keys
 from kerasft.data.chats.template import OTHER_TEMPLATE
 from kerasft.data.examples import Example, example_of
 from kerasft.data.layouts import Layout
-from kerasft.data.sources.objects import plain
+from kerasft.data.sources.objects import Items, plain
 from kerasft.data.sources.parts import BadRowError, Part, Passage, Row, Source
 from kerasft.errors import InputError
 from kerasft.notices import inert
@@ -163,7 +163,7 @@ class Reader:
         try:
             if function:
                 value = plain(_call(function, row))
-            if isinstance(value, str) and (function or not self.source.is_files):
+            if isinstance(value, str) and (function or isinstance(self.source.parts[0], Items)):
                 value = {"text": value}
             elif isinstance(value, list) and value and isinstance(value[0], Mapping):
                 value = {"messages": value}

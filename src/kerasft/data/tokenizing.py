@@ -41,7 +41,7 @@ def tokenized(reader: Reader, tokenizer: Tokenizer) -> tuple[Store, Findings]:
                 raise InputError(f"{reader.source.name} changed while it was read. Try again.")
             writer.finish(vars(reader.findings), durable)
 
-    if content := _content(reader):
+    if content := _content(reader, files):
         key = content, dataclasses.asdict(reader.options), tokenizer.identity()
         found = cache.kept(key, build, reader.source.name)
     else:
@@ -54,19 +54,17 @@ def tokenized(reader: Reader, tokenizer: Tokenizer) -> tuple[Store, Findings]:
     return found, findings
 
 
-def _content(reader: Reader) -> list[Any] | None:
+def _content(reader: Reader, paths: list[Path]) -> list[Any] | None:
     """What the cache knows the source by. A generator, or a function's results, have no name."""
-    parts = reader.source.parts
     if reader.options.formatting_func:
         return None
-    if isinstance(items := parts[0], Items):
+    if isinstance(items := reader.source.parts[0], Items):
         if (items.length or 0) < FEWEST_ITEMS or not items.can_be_reread:
             return None
         digest = hashlib.sha256()
         for row in Items(items.name, items.items).rows(len):
             digest.update(ascii(row[1:]).encode())
         return [digest.hexdigest()]
-    paths = [part.path for part in parts if isinstance(part, File)]
     if sum(path.stat().st_size for path in paths) < SMALLEST_FILES:
         return None
     return [(kind_of(path), cache.file_digest(path)) for path in paths]

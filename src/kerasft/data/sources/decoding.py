@@ -44,16 +44,17 @@ def _unmarked_encoding(stream: BinaryIO, part: Part) -> str:
     for encoding, high_bytes in ("utf-16-le", start[1::2]), ("utf-16-be", start[::2]):
         if high_bytes.count(0) > len(start) / 4:
             return encoding
-    # A file with any character of UTF-8 is UTF-8, perhaps with some bad rows.
-    if any(not block.isascii() and _has_utf8(block) for block in _blocks(stream)):
-        return "utf-8"
-    word = None
+    word = other_alphabet = None
     for block in (block for block in _blocks(stream) if not block.isascii()):
-        if _OTHER_ALPHABET.search(block):
-            raise InputError(
-                f"{part.name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
-            )
+        # A file with any character of UTF-8 is UTF-8, perhaps with some bad rows.
+        if _has_utf8(block):
+            return "utf-8"
+        other_alphabet = other_alphabet or _OTHER_ALPHABET.search(block)
         word = word or _ACCENTED_WORD.search(block)
+    if other_alphabet:
+        raise InputError(
+            f"{part.name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
+        )
     if not word:
         return "utf-8"
     part.notes.append(

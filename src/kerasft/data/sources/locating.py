@@ -51,7 +51,7 @@ def locate(given: Any, split: str | None) -> Source:
         chosen = splits.choose(UNNAMED, list(map(str, given)), split)
         return replace(locate(given[chosen], None), split=chosen)
     if not isinstance(given, str | os.PathLike):
-        return Source(UNNAMED, [Items(UNNAMED, given)], is_files=False)
+        return Source(UNNAMED, [Items(UNNAMED, given)])
     require_found(given)
     text, path = os.fspath(given), Path(given).expanduser()
     if text.startswith(tfds.PREFIX) or tfds.is_built(path):

@@ -19,7 +19,7 @@ class Items(Part):
     _read: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
-        is_indexed = isinstance(self.items, Sized) and hasattr(self.items, "__getitem__")
+        is_indexed = isinstance(self.items, Sized) and self.can_be_reread
         if isinstance(self.items, bytes) or not (is_indexed or isinstance(self.items, Iterable)):
             raise InputError(
                 "The data must be a path, a name, or rows such as a list of dicts. "

@@ -67,7 +67,6 @@ class Source:
     parts: Sequence[Part]
     # The split that the parts are, if the source has splits.
     split: str | None = None
-    is_files: bool = True
 
     def renamed(self, name: str) -> "Source":
         """Several unnamed objects could not be told apart."""

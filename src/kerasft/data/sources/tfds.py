@@ -45,7 +45,7 @@ def open_dataset(text: str, split: str | None) -> Source:
             f"TFDS cannot open {text} ({brief(error)}). Without "
             "TensorFlow, it must be built with --file_format=array_record or parquet."
         ) from None
-    return Source(text, [Items(f"{text} ({split})", items)], split, is_files=False)
+    return Source(text, [Items(f"{text} ({split})", items)], split)
 
 
 def _prepared(tfds: Any, name: str) -> Any:
