@@ -132,7 +132,7 @@ def test_a_signal_ends_the_step_saves_and_leaves_a_working_model(
     assert (saved_steps(tmp_path / "run"), epochs_ended) == ([step], [0])
     assert f"after step {step}. It is saved: the same command" in caplog.text
     assert len(model.generate([5, 6], max_new_tokens=2)) == 2
-    model.save_to_preset(tmp_path / "now")
+    model.export_to_transformers(tmp_path / "now")
     model.fit(data, epochs=3, callbacks=[checkpoint], verbose=0)
     np.testing.assert_equal(tiny.snapshot(model.weights), unbroken[1])
 

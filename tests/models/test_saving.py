@@ -55,7 +55,7 @@ def test_an_adapter_takes_along_a_base_that_changed(llama, tmp_path):
     model = kerasft.CausalLM.from_preset(llama)
     model.weights[0].assign(model.weights[0].numpy()[::-1])
     model.enable_lora(2)
-    model.save_to_preset(tmp_path / "first")
+    model.export_to_peft(tmp_path / "first")
     moved = (tmp_path / "first").rename(tmp_path / "moved")
     np.testing.assert_array_equal(kerasft.CausalLM.from_preset(moved)(IDS), model(IDS))
 

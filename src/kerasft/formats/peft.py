@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kerasft.errors import InputError
+from kerasft.errors import InputError, require_readable
 from kerasft.families.family import Family
+from kerasft.files import read_json
 from kerasft.formats.source import Source
 from kerasft.layers.spec import Lora
 
@@ -14,6 +15,9 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model"
 # The folder inside an adapter's own that holds its base, if no other copy of that exists.
 BASE = "base"
+# How the base was quantized in training. PEFT would warn of another key in its own config.
+QUANTIZATION = "base_quantization.json"
+QUANTIZATION_VERSION = 1
 _TOKENS = "trainable_token_indices"
 
 # Options that are read, or that change nothing once an adapter is trained. Any other must be off.
@@ -46,6 +50,20 @@ def _refuse(source: Source, name: str, value: object) -> None:
         f"{source.name}/{CONFIG} has {name} = {json.dumps(value)}, which kerasft does not "
         "implement. Merge the adapter with PEFT's merge_and_unload, and load the result."
     )
+
+
+def read_quantization(source: Source) -> str | None:
+    if not (found := source.find(QUANTIZATION)):
+        return None
+    content = read_json(found)
+    version, name = content.get("format_version"), content.get("quantize")
+    if type(version) is not int or not isinstance(name, str) or not name:
+        raise InputError(
+            f"{found} needs a format_version and a quantize. Fetch it again, or delete it and "
+            "give the quantization yourself."
+        )
+    require_readable(f"{found} is", version, QUANTIZATION_VERSION)
+    return name
 
 
 def read_lora(config: Mapping[str, Any], tensor_names: Iterable[str]) -> Lora:

@@ -14,7 +14,13 @@ from kerasft.families.family import Family
 from kerasft.files import read_json
 from kerasft.formats import checkpoints, peft
 from kerasft.formats.source import Source, open_source
+from kerasft.formats.tensor_files import Stored, open_tensors
 from kerasft.layers.spec import Spec
+
+
+def open_weights(source: Source) -> dict[str, Stored]:
+    """A model's tensors, unread, by transformers' names."""
+    return open_tensors(source, "model")
 
 
 class Preset:
@@ -27,6 +33,7 @@ class Preset:
     def __init__(self, preset: str | os.PathLike[str]) -> None:
         self.adapter_config: dict[str, Any] | None = None
         self.saved_dtype: str | None = None
+        self.saved_quantize: str | None = None
         self.checkpoints = checkpoints.named_by(preset)
         if self.checkpoints:
             damaged, _ = checkpoints.first_whole(self.checkpoints, self._open_checkpoint)
@@ -37,6 +44,7 @@ class Preset:
             self.adapter_config = read_json(found)
             peft.check_options(self.adapter_config, self.source)
             self.base = self._open_base(self.adapter_config)
+            self.saved_quantize = peft.read_quantization(self.source)
         self.config = text_config(read_json(self.base.require("config.json")))
 
     def _open_checkpoint(self, path: epath.Path) -> None:
@@ -46,7 +54,8 @@ class Preset:
         self.source = Source(str(path))
         self.base = Source(**base) if base else self.source
         self.config, self.saved_dtype = saved["origin"]["config"], saved["dtype"]
-        self.adapter_config = saved["lora"] and {"r": saved["lora"]["rank"]}
+        self.adapter_config = saved["lora"] and {"r": saved["lora"]["rank"]} | saved["lora"]
+        self.saved_quantize = saved.get("quantize")
 
     def _open_base(self, config: dict[str, Any]) -> Source:
         if self.source.find("config.json"):
@@ -62,6 +71,15 @@ class Preset:
                 f"The adapter in {self.source.name} needs its base model. {error} "
                 f"Set base_model_name_or_path in {peft.CONFIG} to where the base is."
             ) from None
+
+    def weights(self) -> dict[str, Stored]:
+        return open_weights(self.base)
+
+    @property
+    def lasting_base(self) -> Source | None:
+        """Where an adapter or a checkpoint can say that its base is, if anywhere."""
+        # Another adapter cannot name a folder that has one: PEFT would apply both.
+        return None if self.adapter_config and self.base == self.source else self.base
 
     @property
     def family(self) -> Family:

@@ -11,7 +11,7 @@ from etils import epath
 from kerasft.distribution.weights import Checksum, Weight, checksums
 from kerasft.errors import InputError
 from kerasft.formats import checkpoints, naming, peft
-from kerasft.formats.preset import Preset
+from kerasft.formats.preset import Preset, open_weights
 from kerasft.formats.source import Source
 from kerasft.formats.tensor_files import Stored, open_tensors
 from kerasft.models.backbone import Backbone
@@ -57,8 +57,7 @@ def _checksums(weights: Sequence[Weight]) -> dict[str, Checksum]:
     return checksums({weight.key: weight.value for weight in weights})
 
 
-def _stored(source: Source, backbone: Backbone) -> dict[str, Stored]:
-    stored = open_tensors(source, "model")
+def _by_full_name(stored: Mapping[str, Stored], backbone: Backbone) -> dict[str, Stored]:
     return naming.by_full_name(stored, backbone.family, backbone.spec.tied_head)
 
 
@@ -69,7 +68,7 @@ def load(preset: Preset, backbone: Backbone, load_weights: bool) -> Origin:
         return Origin(preset.config, preset.generation_config())
     if preset.checkpoints:
         return checkpoints.first_whole(preset.checkpoints, lambda p: _load_saved(p, backbone))[1]
-    stored = _stored(preset.base, backbone)
+    stored = _by_full_name(preset.weights(), backbone)
     fix = "Use the config that was saved with these weights, or fetch the model again."
     naming.load_weights(backbone.weights, stored, family, fix)
     if preset.adapter_config is not None:
@@ -83,9 +82,8 @@ def load(preset: Preset, backbone: Backbone, load_weights: bool) -> Origin:
         fix = "The adapter must cover all blocks of this base, and hold LoRA tensors alone."
         weights, stored = naming.with_token_rows(backbone.adapter_weights(), stored, family)
         naming.load_weights(weights, stored, family, fix)
-    # Another adapter cannot name a folder that has one: PEFT would apply both.
-    source = None if preset.adapter_config and preset.base == preset.source else preset.base
-    return Origin(preset.config, preset.generation_config(), source, _checksums(backbone.weights))
+    sums = _checksums(backbone.weights)
+    return Origin(preset.config, preset.generation_config(), preset.lasting_base, sums)
 
 
 def _load_saved(path: epath.Path, backbone: Backbone) -> Origin:
@@ -110,7 +108,8 @@ def _load_saved(path: epath.Path, backbone: Backbone) -> Origin:
         names = {
             n for weight in from_source for n in naming.Named.of(weight, backbone.family).names
         }
-        stored = {k: v for k, v in _stored(origin.source, backbone).items() if k in names}
+        stored = _by_full_name(open_weights(origin.source), backbone)
+        stored = {name: tensor for name, tensor in stored.items() if name in names}
         naming.load_weights(from_source, stored, backbone.family, fix)
         for key, checksum in _checksums(from_source).items():
             if checksum.rough != origin.checksums[key].rough:
