@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kerasft import callbacks, losses, optimizers
     from kerasft.data.loading import load_dataset
     from kerasft.distribution.mesh import distribute
+    from kerasft.families.custom import register_family
     from kerasft.models.causal_lm import CausalLM
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "load_dataset",
     "losses",
     "optimizers",
+    "register_family",
 ]
 
 # Imported on first use, so that `kerasft --help` and `kerasft inspect` do not wait for JAX.
@@ -37,6 +39,7 @@ _HOMES = {
     "CausalLM": "models.causal_lm",
     "distribute": "distribution.mesh",
     "load_dataset": "data.loading",
+    "register_family": "families.custom",
 }
 
 backend.select_jax()
@@ -46,7 +49,7 @@ backend.register_with_keras({"kerasft>CausalLM": "CausalLM"})
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'kerasft' has no attribute {name!r}")
-    if name != "load_dataset":
+    if name not in ("load_dataset", "register_family"):
         backend.require_jax()
     module = importlib.import_module(f"kerasft.{_HOMES.get(name, name)}")
     return getattr(module, name) if name in _HOMES else module

@@ -103,8 +103,8 @@ def test_a_folder_without_a_tokenizer_takes_token_ids(folder):
 @pytest.mark.parametrize(
     "option",
     [
-        {"use_dora": True},
-        {"use_rslora": True},
+        {"lora_bias": True},
+        {"target_parameters": ["gate_up_proj"]},
         {"rank_pattern": {"q_proj": 1}},
         {"layers_to_transform": 0},
         {"init_lora_weights": "pissa"},

@@ -76,6 +76,15 @@ CONFIGS = {
     "gpt_neox": _LLAMA | {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 200},
     "gpt_neox-serial": _LLAMA
     | {"model_type": "gpt_neox", "use_parallel_residual": False, "attention_bias": False},
+    "mixtral": _GROUPED
+    | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 14}
+    | {"router_aux_loss_coef": 0.3},
+    "qwen3_moe": _QWEN
+    | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "head_dim": 12}
+    | {"moe_intermediate_size": 24, "mlp_only_layers": [1]},
+    "qwen3_moe-alternating": _GROUPED
+    | {"model_type": "qwen3_moe", "num_local_experts": 5, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 20, "decoder_sparse_step": 2, "norm_topk_prob": True},
     "falcon": _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},
     "falcon-one-key": _FALCON | {"ffn_hidden_size": 56, "rope_theta": 80.0},
     "falcon-serial": _FALCON | {"multi_query": False, "parallel_attn": False},

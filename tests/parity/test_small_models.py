@@ -16,6 +16,7 @@ from tests import processes, tiny
 from tests.parity import peers
 
 IDS = tiny.token_ids(2, 150)
+MIXTURES = ("mixtral", "qwen3_moe")
 
 
 def test_every_family_is_covered():
@@ -51,7 +52,9 @@ TARGETS += [(name, "all-linear") for name in FAMILIES if name not in ("llama", "
 @pytest.mark.parametrize(("name", "targets"), TARGETS)
 def test_adapters_pass_to_and_from_peft(name, targets, tmp_path):
     folder = peers.write(name, tmp_path / "base")
-    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=targets, init_lora_weights=False)
+    # PEFT's own adapters of experts join gate and up, and are refused.
+    fewer = ["q_proj", "o_proj"] if name in MIXTURES else targets
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=fewer, init_lora_weights=False)
     theirs = peft.get_peft_model(peers.load(folder), config)
     theirs.save_pretrained(tmp_path / "theirs")
     imported = kerasft.CausalLM.from_preset(tmp_path / "theirs")
@@ -64,7 +67,8 @@ def test_adapters_pass_to_and_from_peft(name, targets, tmp_path):
     tensors = (
         tiny.read_tensors(tmp_path / n, "adapter_model.safetensors") for n in ("ours", "theirs")
     )
-    assert next(tensors).keys() == next(tensors).keys()
+    names, their_names = (each.keys() for each in tensors)
+    assert names > their_names if name in MIXTURES else names == their_names
     reloaded = peft.AutoPeftModelForCausalLM.from_pretrained(
         tmp_path / "ours", attn_implementation="eager"
     )
@@ -79,13 +83,16 @@ def test_ten_adamw_steps_give_pytorchs_losses(name, lora, tmp_path):
     folder = peers.write(name, tmp_path / "base")
     model, peer = kerasft.CausalLM.from_preset(folder), peers.load(folder)
     if lora:
-        model.enable_lora(4)
+        model.enable_lora(4, target_modules="q_proj" if name in MIXTURES else "all-linear")
         model.export_to_peft(tmp_path / "start")
         peer = peft.PeftModel.from_pretrained(peer, tmp_path / "start", is_trainable=True)
     options = {"batch_size": 2, "gradient_accumulation_steps": 2, "max_length": 128}
     data = kerasft.load_dataset(tiny.chats(30), model.tokenizer, **options)
     rate, ours = kerasft.optimizers.Schedule("cosine", 3e-3, total_steps=10), []
-    model.compile(kerasft.optimizers.AdamW(rate, weight_decay=0.1, global_clipnorm=1.0))
+    model.compile(
+        kerasft.optimizers.AdamW(rate, weight_decay=0.1, global_clipnorm=1.0),
+        router_aux_loss_coef=0 if name in MIXTURES else None,
+    )
     record = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda _, logs: ours.append(logs["loss"])
     )
@@ -93,8 +100,8 @@ def test_ten_adamw_steps_give_pytorchs_losses(name, lora, tmp_path):
 
     trained = [parameter for parameter in peer.parameters() if parameter.requires_grad]
     groups = [
-        {"params": [p for p in trained if p.ndim == rank], "weight_decay": decay}
-        for rank, decay in [(1, 0.0), (2, 0.1)]
+        {"params": [p for p in trained if (p.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        for decays in (False, True)
     ]
     optimizer, theirs = torch.optim.AdamW(groups, lr=3e-3), []
     schedule = transformers.get_cosine_schedule_with_warmup(optimizer, 0, 10)

@@ -7,13 +7,20 @@ from typing import Any, NoReturn
 
 from kerasft.errors import InputError, suggest
 from kerasft.runs import values
-from kerasft.runs.settings import FIELDS, HOSTS, Settings, flag, read_settings
+from kerasft.runs.settings import FIELDS, HOSTS, QUANTIZING, Settings, flag, read_settings
 
 READING: tuple[str, ...] = ("split", "columns", "chat_template", "skip_bad_rows")
 READING += ("max_length", "packing", "batch_size")
 HOLDING_OUT = ("eval_data", "eval_split", "eval_fraction")
-RUNNING = ("dtype", "mesh", "check_memory", *HOSTS)
-_LISTS = values.names, values.loggers, values.texts, values.sources, values.weights
+RUNNING = ("dtype", *QUANTIZING, "mesh", "check_memory", *HOSTS)
+_LISTS: tuple[values.Parser, ...] = (
+    values.names,
+    values.loggers,
+    values.texts,
+    values.sources,
+    values.weights,
+)
+_LISTS += (values.token_ids,)
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,7 +39,7 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"{words[0]} is not a command.{suggest(words[0], self.commands)}".rstrip(".")
             )
-        known = re.findall(r"--[a-z-]+", (command or self).format_help())
+        known = re.findall(r"--[a-z\d-]+", (command or self).format_help())
         for index, word in enumerate(words[:end]):
             if match := re.fullmatch(r"(--[\w-]+)(=.*)?", word, re.DOTALL):
                 name = match[1].replace("_", "-")

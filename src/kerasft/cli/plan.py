@@ -28,6 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
         target = hardware.named(settings.hardware, settings.devices, settings.device_memory)
         os.environ["JAX_PLATFORMS"] = "cpu"  # This machine's accelerator may be busy.
     preset = preparation.open_preset(settings)
+    settings = preparation.for_training(settings, preset)
     if settings.data:
         data, _ = preparation.load_data(settings, preset)
         notify(data.summary())

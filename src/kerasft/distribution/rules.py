@@ -18,6 +18,7 @@ _IN_USE = {
     "heads": ("tensor",),
     "mlp": ("tensor",),
     "vocabulary": ("tensor",),
+    "experts": _AT_REST,
     # For bringing the tokens to a table that is too large to bring to the tokens.
     "pooled_rows": ("data",),
     "stored_embed": _AT_REST,
@@ -56,6 +57,8 @@ class MeshShape(NamedTuple):
     def at_rest(self, axes: Axes, shape: Sequence[int]) -> Placement:
         """Also splits `embed` for FSDP, or else the largest dimension that divides."""
         placed = self.in_use(axes, shape)
+        if _AT_REST in placed:
+            return placed
         for extra in _AT_REST, *sorted(zip(_AT_REST), key=self.size, reverse=True):
             # Splitting the layers would make each step of the scan gather them all.
             fitting = [

@@ -9,13 +9,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
 from jax.sharding import NamedSharding
 from numpy.typing import NDArray
 
 from kerasft import private_keras
 from kerasft.distribution import hosts, mesh
+from kerasft.ops.quantization import Scheme
 
 Values = Mapping[str, jax.Array]
+
+
+class Coding(NamedTuple):
+    """What a quantized kernel's codes need to be read."""
+
+    scheme: Scheme
+    scales: "Weight"
+    inputs: int
 
 
 class Weight(keras.Variable):
@@ -24,10 +34,14 @@ class Weight(keras.Variable):
     Attributes:
         key: Its path within the model, such as `blocks/attention/query/kernel`.
         axes: A name for each dimension, from which its layout follows.
+        coding: Set if the values are codes.
+        is_quantized: Whether they are codes or their scales, which are never cast or trained.
     """
 
     def __init__(self, key: str, shape: Mapping[str, int], dtype: str) -> None:
         self.key, self.axes = key, tuple(shape)
+        self.coding: Coding | None = None
+        self.is_quantized, self._rough = False, 0
         self._distribution = mesh.current()
         sizes = tuple(shape.values())
         layout = self._layout_for(sizes)
@@ -52,14 +66,80 @@ class Weight(keras.Variable):
         sharding: NamedSharding = self._layout_for(self.shape).backend_layout
         return sharding
 
+    @property
+    def trainable(self) -> bool:
+        return not self.is_quantized and super().trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        keras.Variable.trainable.fset(self, value)
+
+    @property
+    def full_shape(self) -> tuple[int, ...]:
+        """That of the floats which it stands for."""
+        shape: tuple[int, ...] = self.shape
+        return (*shape[:-2], self.coding.inputs, shape[-1]) if self.coding else shape
+
+    @property
+    def full_sharding(self) -> NamedSharding:
+        sharding: NamedSharding = self._layout_for(self.full_shape).backend_layout
+        return sharding
+
     def fill(self, read: Callable[[tuple[slice, ...]], NDArray[Any]]) -> None:
-        """Sets the value from a function that gives each device its own slice."""
-        self.assign(jax.make_array_from_callback(self.shape, self.sharding, read))  # type: ignore[arg-type]
+        """Sets the value from a function that gives each device its own slice of the floats."""
+
+        def gathered(shape: tuple[int, ...], read: Callable[..., NDArray[Any]]) -> jax.Array:
+            return jax.make_array_from_callback(shape, self._layout_for(shape).backend_layout, read)
+
+        def block(index: int) -> jax.Array:
+            own = slice(index, index + 1)
+            return gathered((1, *self.full_shape[1:]), lambda part: read((own, *part[1:])))
+
+        if self.coding:
+            self.encode(block)
+        else:
+            self.assign(gathered(self.shape, read))
 
     def generate(self, make: Callable[[tuple[int, ...]], jax.Array]) -> None:
         """Sets the value from a JAX function of the shape; each device computes its own part."""
-        sharded = jax.jit(lambda: make(self.shape).astype(self.dtype), out_shardings=self.sharding)
-        self.assign(sharded())
+        shape, dtype = self.full_shape, "float32" if self.coding else self.dtype
+        value = jax.jit(lambda: make(shape).astype(dtype), out_shardings=self.full_sharding)()
+        if self.coding:
+            self.encode(value.__getitem__)
+        else:
+            self.assign(value)
+
+    def hold_codes(self, coding: Coding) -> None:
+        """Gives up any floats, to be set by `encode`."""
+        self.coding, self.is_quantized, coding.scales.is_quantized = coding, True, True
+        if self.dtype != coding.scheme.dtype:
+            shape = (*self.shape[:-2], coding.scheme.rows(coding.inputs)[0], self.shape[-1])
+            self.become(_Zeros(self._layout_for(shape).backend_layout)(shape, coding.scheme.dtype))
+
+    def encode(self, floats_of: Callable[[int], jax.Array]) -> None:
+        """Quantizes each block's floats in turn, so that they are never all held."""
+        assert self.coding
+        scheme, scales, _ = self.coding
+        total = np.zeros(2, np.uint32)
+        for index in range(self.shape[0]):
+            floats, shardings = floats_of(index), (self.sharding, scales.sharding)
+            stacks, checksum = _encode(scheme, shardings, (self.value, scales.value), floats, index)
+            for weight, stack in zip((self, scales), jax.block_until_ready(stacks), strict=True):
+                weight.assign(stack)
+            total += hosts.fetch(checksum)
+        self._rough = int(total[1])
+
+    def checksum(self) -> "Checksum":
+        """For codes the rough one is their floats', since devices may round a few codes apart."""
+        found = checksums({self.key: self.value})[self.key]
+        return found._replace(rough=self._rough) if self.coding else found
+
+    def floats(self, block: int) -> jax.Array:
+        """One block's values, decoded if they are codes."""
+        if not self.coding:
+            return self.value[block]
+        scheme, scales, inputs = self.coding
+        return _decode(scheme, self.value[block], scales.value[block], inputs)
 
     def move_to(self, distribution: mesh.Distribution) -> keras.distribution.TensorLayout:
         self._distribution = distribution
@@ -94,10 +174,23 @@ def checksums(values: Values) -> dict[str, Checksum]:
     return {key: Checksum(*hosts.fetch(_checksum(x)).tolist()) for key, x in values.items()}
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def _encode(scheme: Scheme, shardings: Any, stacks: Any, floats: jax.Array, block: int) -> Any:
+    floats = floats.reshape(floats.shape[1 - stacks[0].ndim :]).astype(jnp.float32)
+    stacks = tuple(s.at[block].set(x) for s, x in zip(stacks, scheme.encode(floats), strict=True))
+    return jax.lax.with_sharding_constraint(stacks, shardings), _checksum(floats, block)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _decode(scheme: Scheme, codes: jax.Array, scales: jax.Array, inputs: int) -> jax.Array:
+    return scheme.decode(codes, scales, inputs)
+
+
 @jax.jit
-def _checksum(x: jax.Array) -> jax.Array:
+def _checksum(x: jax.Array, block: int = 0) -> jax.Array:
+    """A stack's checksum is the sum of its blocks'."""
     places = (jax.lax.broadcasted_iota(jnp.uint32, x.shape, d) for d in range(x.ndim))
-    odd = 2 * functools.reduce(lambda a, b: a * 40503 + b, places, jnp.uint32(0)) + 1
+    odd = 2 * functools.reduce(lambda a, b: a * 40503 + b, places, jnp.uint32(block)) + 1
     exact = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
     rough = jax.lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
     return jnp.stack([((exact ^ (exact >> 16)) * odd).sum(), (rough * odd).sum()])

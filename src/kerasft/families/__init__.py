@@ -1,5 +1,6 @@
 """Model families. Each is a reader for its config, and the names of its tensors."""
 
+import importlib.metadata
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from kerasft.families import (
     gpt_neox,
     llama,
     mistral,
+    mixtures,
     olmo2,
     phi3,
     qwen,
@@ -23,7 +25,7 @@ from kerasft.families.family import Family
 _ALL = (
     *(falcon.FALCON, gemma.GEMMA, gemma.GEMMA2, gemma.GEMMA3, gpt_neox.GPT_NEOX, gpt2.GPT2),
     *(llama.LLAMA, mistral.MISTRAL, olmo2.OLMO2, phi3.PHI3, qwen.QWEN2, qwen.QWEN3),
-    smollm3.SMOLLM3,
+    *(smollm3.SMOLLM3, mixtures.MIXTRAL, mixtures.QWEN3_MOE),
 )
 FAMILIES = {family.model_type: family for family in _ALL}
 # These describe the text model, but a multimodal config keeps them at its top.
@@ -32,10 +34,14 @@ _OUTER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 
 def family_of(config: Mapping[str, Any]) -> Family:
     model_type = config.get("model_type")
+    if isinstance(model_type, str) and model_type not in FAMILIES:
+        for entry in importlib.metadata.entry_points(group="kerasft.families", name=model_type):
+            entry.load()  # An installed package's module, which calls `register_family`.
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise InputError(
             f"config.json has model_type {model_type!r}, which kerasft does not implement. "
-            f"Choose a model of one of these types: {', '.join(FAMILIES)}."
+            f"Choose a model of one of these types: {', '.join(sorted(FAMILIES))}; or add it with "
+            "kerasft.register_family."
         )
     family = FAMILIES[model_type]
     if family.other_modules:

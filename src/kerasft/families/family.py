@@ -1,12 +1,12 @@
 """What a family must say about itself."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kerasft.errors import InputError, suggest
+from kerasft.errors import InputError
 from kerasft.families.config import Config
-from kerasft.layers.spec import Lora, Spec
+from kerasft.layers.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class Family:
     read: Callable[[Config], Spec]
     # The prefix of the body's tensors, which checkpoints saved without a head leave out.
     body: str
-    # From a layer's path here to its module in transformers. `{}` stands for the block's number.
+    # From a layer's path here to its module in transformers. `{}` stands for the block's number,
+    # and a second for the expert's.
     modules: Mapping[str, str]
     # Whether kernels are stored `[inputs, outputs]`, as ours are, and not the other way round.
     stores_inputs_first: bool = False
@@ -39,37 +40,14 @@ class Family:
             config.refuse("auto_map", "The model is its own code, which kerasft never runs")
         return self.read(config)
 
-    def lora(
-        self, rank: int, alpha: float | None, dropout: float, targets: Sequence[str] | str
-    ) -> Lora:
-        names = (targets,) if isinstance(targets, str) else tuple(targets)
-        if names == ("all-linear",):
-            names = self.lora_targets()
-        self.lora_paths(names)
-        return Lora(rank, 2 * rank if alpha is None else alpha, dropout, names)
-
-    def lora_paths(self, targets: Sequence[str]) -> list[str]:
-        """The projections that PEFT would pick for these names: those whose module ends in one."""
-        projections = self._projections()
-        for target in targets or [""]:
-            if not any(module.endswith(f".{target}") for module in projections.values()):
-                valid = self.lora_targets()
-                raise InputError(
-                    f"The LoRA target {target!r} matches no projection in a {self.model_type} "
-                    f"block. The valid names are {', '.join(valid)}.{suggest(target, valid)}"
-                )
-        endings = tuple(f".{target}" for target in targets)
-        return [path for path, module in projections.items() if module.endswith(endings)]
-
-    def lora_targets(self) -> tuple[str, ...]:
-        names = (module.rpartition(".")[2] for module in self._projections().values())
-        return tuple(dict.fromkeys(names))
-
-    def _projections(self) -> dict[str, str]:
-        inside = ("blocks/attention/", "blocks/mlp/")
-        paths = (path for path in self.modules if path.startswith(inside))
-        return {path: self.modules[path] for path in paths if not path.endswith("_norm")}
+    def module(self, path: str) -> str:
+        if path not in self.modules:
+            raise InputError(
+                f"The family {self.model_type} has no name for its layer {path}. Give one in the "
+                "modules of register_family."
+            )
+        return self.modules[path]
 
     def adapter_module(self, path: str) -> str:
         """PEFT names the live module, and every head is `lm_head` however it is stored."""
-        return "lm_head" if path == "head" else self.modules[path]
+        return "lm_head" if path == "head" else self.module(path)

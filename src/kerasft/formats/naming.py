@@ -14,64 +14,72 @@ from kerasft.distribution.weights import Weight
 from kerasft.errors import InputError
 from kerasft.families.family import Family
 from kerasft.formats.tensor_files import Stored
+from kerasft.layers.spec import layer_of
 
 ADAPTER_PREFIX = "base_model.model."
 _SUFFIXES = {"bias": "bias", "lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 _SUFFIXES["lora_rows"] = "token_adapter.trainable_tokens_delta"
+_SUFFIXES["lora_magnitude"] = "lora_magnitude_vector"
 
 
 @dataclass(frozen=True)
 class Named:
-    """A weight as it is stored: one tensor, or one for each block."""
+    """A weight as it is stored: one tensor, or one for each block and each expert."""
 
     weight: Weight
-    names: Sequence[str]
+    # Strings, in the shape of the weight's leading axes.
+    names: NDArray[Any]
     transposed: bool
 
     @classmethod
-    def of(cls, weight: Weight, family: Family) -> "Named":
-        path, _, kind = weight.key.rpartition("/")
-        is_adapter = kind.startswith("lora_")
-        module = (
-            ADAPTER_PREFIX + family.adapter_module(path) if is_adapter else family.modules[path]
-        )
+    def of(cls, weight: Weight, family: Family, in_adapter: bool = False) -> "Named":
+        (path, first), kind = layer_of(weight.key), weight.name
+        module = ADAPTER_PREFIX + family.adapter_module(path) if in_adapter else family.module(path)
         pattern = f"{module}.{_SUFFIXES.get(kind, 'weight')}"
-        blocks = weight.shape[0] if weight.axes[0] == "layers" else 1
+        names = np.empty(weight.shape[: len({"layers", "experts"} & set(weight.axes))], object)
+        for index in np.ndindex(names.shape):
+            names[index] = pattern.format(first + sum(index[:1]), *index[1:])
         transposed = kind in ("lora_a", "lora_b") or (
             kind == "kernel" and not family.stores_inputs_first
         )
-        return cls(weight, [pattern.format(index) for index in range(blocks)], transposed)
+        return cls(weight, names, transposed)
 
     @property
-    def stacked(self) -> bool:
-        return self.weight.axes[0] == "layers"
+    def blocks(self) -> int:
+        return len(self.names) if self.names.ndim else 1
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        shape = tuple(self.weight.shape[self.stacked :])
+        shape = self.weight.full_shape[self.names.ndim :]
         return shape[::-1] if self.transposed else shape
 
-    def fetch(self, index: int) -> NDArray[Any]:
-        """One tensor on the host, the way round that the model holds it."""
-        return hosts.fetch(self.weight.value[index] if self.stacked else self.weight.value)
+    def stored(self, block: int, values: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
+        """The tensors that hold what `fetch` gives for a block."""
+        names = np.atleast_1d(self.names)[block, ...]
+        for index, name in np.ndenumerate(names):
+            yield name, values[index].T if self.transposed else values[index]
 
     def tensors(self) -> Iterator[tuple[str, NDArray[Any]]]:
-        for index, name in enumerate(self.names):
-            yield name, self.fetch(index).T if self.transposed else self.fetch(index)
+        for block in range(self.blocks):
+            yield from self.stored(block, fetch(self.weight, block))
+
+
+def fetch(weight: Weight, block: int) -> NDArray[Any]:
+    """One block's floats on the host, or all those of a weight outside the blocks."""
+    return hosts.fetch(weight.floats(block) if weight.axes[0] == "layers" else weight.value)
 
 
 def load_weights(
-    weights: Sequence[Weight], stored: Mapping[str, Stored], family: Family, fix: str
+    wanted: Sequence[Named], stored: Mapping[str, Stored], family: Family, fix: str
 ) -> None:
     """Fills every weight, after checking that the tensors are exactly those that they need."""
-    wanted = [Named.of(weight, family) for weight in weights]
     _check(wanted, stored, family, fix)
     for named in wanted:
         named.weight.fill(functools.partial(_read, named, stored))
 
 
 def _check(wanted: Sequence[Named], stored: Mapping[str, Stored], family: Family, fix: str) -> None:
-    shapes = {name: named.stored_shape for named in wanted for name in named.names}
+    shapes = {name: named.stored_shape for named in wanted for name in named.names.flat}
     files = ", ".join(sorted({str(tensor.file) for tensor in stored.values()})) or "the files"
     faults = []
     for name, shape in shapes.items():
@@ -95,15 +103,13 @@ def _check(wanted: Sequence[Named], stored: Mapping[str, Stored], family: Family
 
 def _read(named: Named, stored: Mapping[str, Stored], index: tuple[slice, ...]) -> NDArray[Any]:
     """One device's part of a weight. Each file is mapped only while it is copied from."""
-    weight = named.weight
-    shape = [
-        len(range(*part.indices(size))) for part, size in zip(index, weight.shape, strict=True)
-    ]
-    result = np.empty(shape, weight.dtype)
-    names = named.names[index[0]] if named.stacked else named.names
-    for target, name in zip(result if named.stacked else [result], names, strict=True):
+    weight, leading = named.weight, named.names.ndim
+    sizes = zip(index, weight.full_shape, strict=True)
+    shape = [len(range(*part.indices(size))) for part, size in sizes]
+    result = np.empty(shape, np.float32 if weight.coding else weight.dtype)
+    for place, name in np.ndenumerate(named.names[index[:leading]]):
         tensor = stored[name].map()
-        target[...] = (tensor.T if named.transposed else tensor)[index[named.stacked :]]
+        result[place] = (tensor.T if named.transposed else tensor)[index[leading:]]
     return result
 
 
@@ -125,11 +131,18 @@ def by_full_name(stored: Mapping[str, Stored], family: Family, tied: bool) -> di
     return tensors
 
 
-def with_token_rows(
-    weights: Sequence[Weight], stored: Mapping[str, Stored], family: Family
-) -> tuple[list[Weight], dict[str, Stored]]:
-    """PEFT may have trained rows of an untied embedding alone, and repeats a tied one's."""
-    head = f"{ADAPTER_PREFIX}{family.adapter_module('head')}.{_SUFFIXES['lora_rows']}"
-    is_untied = any(weight.key == "head/lora_rows" for weight in weights)
-    kept = [weight for weight in weights if weight.key != "head/lora_rows" or head in stored]
-    return kept, {name: tensor for name, tensor in stored.items() if name != head or is_untied}
+def of_adapter(
+    adapter: Sequence[Weight], base: Sequence[Weight], stored: Mapping[str, Stored], family: Family
+) -> tuple[list[Named], dict[str, Stored]]:
+    """The weights that a PEFT file sets, and its tensors without the repeats of a tied head.
+
+    PEFT may have trained the rows of an untied embedding alone, and saves tables that it resized.
+    """
+    head = f"{ADAPTER_PREFIX}{family.adapter_module('head')}."
+    if not any(weight.key == "head/table" for weight in base):
+        stored = {name: tensor for name, tensor in stored.items() if not name.startswith(head)}
+    tables = [weight for weight in base if weight.axes[0] == "vocabulary"]
+    required = {weight.key for weight in adapter} - {"head/lora_rows"}
+    named = {w.key: Named.of(w, family, in_adapter=True) for w in (*adapter, *tables)}
+    kept = [each for key, each in named.items() if key in required or each.names.item() in stored]
+    return kept, dict(stored)

@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from kerasft.errors import InputError, require_readable
+from kerasft.families import adapting
 from kerasft.families.family import Family
-from kerasft.files import read_json
+from kerasft.files import read_json, write_json
 from kerasft.formats.source import Source
 from kerasft.layers.spec import Lora
 
@@ -18,7 +20,7 @@ BASE = "base"
 # How the base was quantized in training. PEFT would warn of another key in its own config.
 QUANTIZATION = "base_quantization.json"
 QUANTIZATION_VERSION = 1
-_TOKENS = "trainable_token_indices"
+_TOKENS, _SAVED, _TYING = "trainable_token_indices", "modules_to_save", "ensure_weight_tying"
 
 # Options that are read, or that change nothing once an adapter is trained. Any other must be off.
 _HARMLESS = {
@@ -26,6 +28,7 @@ _HARMLESS = {
     *("base_model_name_or_path", "revision", "task_type", "inference_mode", "auto_mapping"),
     *("peft_version", "megatron_core", "qalora_group_size", "layers_pattern", "runtime_config"),
     *("eva_config", "ensure_weight_tying", "trainable_token_indices"),
+    *("use_rslora", "use_dora", "modules_to_save"),
 }
 _ALLOWED: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
@@ -45,10 +48,18 @@ def check_options(config: Mapping[str, Any], source: Source) -> None:
         _refuse(source, "layers_to_transform", config["layers_to_transform"])
 
 
-def _refuse(source: Source, name: str, value: object) -> None:
+def check_tying(config: Mapping[str, Any], source: Source, family: Family) -> None:
+    """For a tied base. PEFT unties a table that it trains, unless it is told not to."""
+    tables = (family.adapter_module(path) for path in ("token_embedding", "head"))
+    is_saved = any(adapting.is_named(table, saved_modules(config)) for table in tables)
+    if is_saved and not config.get(_TYING):
+        _refuse(source, _SAVED, config[_SAVED], f" on a tied head without {_TYING}")
+
+
+def _refuse(source: Source, name: str, value: object, where: str = "") -> None:
     raise InputError(
         f"{source.name}/{CONFIG} has {name} = {json.dumps(value)}, which kerasft does not "
-        "implement. Merge the adapter with PEFT's merge_and_unload, and load the result."
+        f"implement{where}. Merge the adapter with PEFT's merge_and_unload, and load the result."
     )
 
 
@@ -66,23 +77,40 @@ def read_quantization(source: Source) -> str | None:
     return name
 
 
+def write_quantization(folder: Path, name: str) -> None:
+    write_json(folder / QUANTIZATION, {"format_version": QUANTIZATION_VERSION, "quantize": name})
+
+
+def saved_modules(config: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(config.get(_SAVED) or ())
+
+
 def read_lora(config: Mapping[str, Any], tensor_names: Iterable[str]) -> Lora:
     """The targets come from the tensors, since the config may give them as a pattern."""
-    found = (re.search(r"(\w+\.\w+)\.lora_A\.weight$", name) for name in tensor_names)
+    found = (re.search(r"(([a-zA-Z]\w*\.)?\w+)\.lora_A\.weight$", name) for name in tensor_names)
     targets = tuple(sorted({match[1] for match in found if match}))
     rank, alpha = config.get("r", 8), config.get("lora_alpha", 8)
     ids = config.get(_TOKENS) or ()
     ids = next(iter(ids.values())) if isinstance(ids, dict) else ids
-    return Lora(rank, alpha, config.get("lora_dropout") or 0.0, targets, tuple(ids))
+    kinds = bool(config.get("use_rslora")), bool(config.get("use_dora"))
+    dropout = config.get("lora_dropout") or 0.0
+    return Lora(rank, alpha, dropout, targets, tuple(ids), *kinds, saved_modules(config))
 
 
-def adapter_config(lora: Lora, family: Family, base: Source, tied: bool) -> dict[str, Any]:
-    tables = (
-        family.adapter_module(path).rpartition(".")[2] for path in ("token_embedding", "head")
-    )
-    ids = list(lora.token_ids)
-    rows = {_TOKENS: ids if tied else dict.fromkeys(tables, ids)} if ids else {}
-    return rows | {
+def adapter_config(
+    lora: Lora, family: Family, base: Source, tied: bool, keys: Collection[str]
+) -> dict[str, Any]:
+    """`keys` are those of the adapter's weights."""
+    paths = (key.removesuffix("/lora_rows") for key in keys if key.endswith("/lora_rows"))
+    tables, ids = (family.adapter_module(p).rpartition(".")[2] for p in paths), [*lora.token_ids]
+    options = {
+        _TOKENS: ids if tied else dict.fromkeys(tables, ids),
+        _SAVED: list(lora.modules_to_save),
+        _TYING: tied and "token_embedding/table" in keys,
+        "use_rslora": lora.use_rslora,
+        "use_dora": lora.use_dora,
+    }
+    return {name: value for name, value in options.items() if value} | {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name,

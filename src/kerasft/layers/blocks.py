@@ -1,9 +1,8 @@
-"""All the transformer blocks, as one scan over stacked weights."""
+"""A run of transformer blocks, as one scan over stacked weights."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +10,12 @@ from jax import Array
 
 from kerasft.distribution.weights import Values
 from kerasft.layers.attention import Attention
+from kerasft.layers.experts import Experts
 from kerasft.layers.mlp import MLP
 from kerasft.layers.norm import Norm
 from kerasft.layers.part import HIDDEN, Part, Place, Scope
-from kerasft.layers.projection import PRODUCT
-from kerasft.layers.rotation import Rotation, rotations
+from kerasft.layers.projection import PRODUCT, Projection
+from kerasft.layers.rotation import Rotation
 from kerasft.layers.spec import Spec
 from kerasft.ops.attention.ring import RESULT
 
@@ -23,11 +23,20 @@ from kerasft.ops.attention.ring import RESULT
 Attend = Callable[[Any, Array, Array, Array, Array], tuple[Any, Array]]
 
 
+class Flow(NamedTuple):
+    """What passes from block to block."""
+
+    x: Array
+    cache: Any = None
+    # If it is wanted, the sum so far of what `Experts.mix` says of each token.
+    routing: Array | None = None
+
+
 class Blocks(Part):
-    def __init__(self, place: Place, spec: Spec) -> None:
-        place = replace(place, depth=spec.depth)
+    def __init__(self, place: Place, spec: Spec, blocks: range) -> None:
+        place = replace(place, depth=len(blocks))
         super().__init__(place)
-        self._spec = spec
+        self._spec, self._blocks, self._mixture = spec, blocks, spec.mixture_in(blocks[0])
 
         def norm(name: str, wanted: bool) -> Norm | None:
             return Norm(place / name, spec) if wanted else None
@@ -36,53 +45,56 @@ class Blocks(Part):
         self.attention = Attention(place / "attention", spec)
         self.attention_output_norm = norm("attention_output_norm", spec.output_norms)
         self.mlp_norm = norm("mlp_norm", spec.input_norms > 1)
-        self.mlp = MLP(place / "mlp", spec)
+        if self._mixture:
+            # A router is small, and rounding it would send tokens to other experts.
+            sizes = ("embed", spec.width), ("routes", self._mixture.experts)
+            self.router = Projection(replace(place / "router", scheme=None), *sizes, bias=False)
+            self.experts = Experts(place / "experts", spec, self._mixture)
+        else:
+            self.mlp = MLP(place / "mlp", spec)
         self.mlp_output_norm = norm("mlp_output_norm", spec.output_norms)
 
     def _block(
-        self, x: Array, scope: Scope, rotation: Rotation | None, index: Array, attend: Any
-    ) -> tuple[Array, Any]:
+        self, flow: Flow, scope: Scope, rotation: Rotation | None, index: Array, attend: Attend
+    ) -> Flow:
         def normed(norm: Norm | None, y: Array) -> Array:
             return y if norm is None else norm.forward(y, scope)
 
-        spec, taken = self._spec, normed(self.attention_norm, x)
-        cache, mixed = attend(index, *self.attention.project(taken, scope, rotation, index))
+        spec, (x, cache, routing) = self._spec, flow
+        taken = normed(self.attention_norm, x)
+        cache, mixed = attend(cache, index, *self.attention.project(taken, scope, rotation, index))
         update = normed(self.attention_output_norm, self.attention.combine(mixed, scope))
         attended = x + scope.dropout(update, spec.residual_dropout, "attention")
         if spec.input_norms != 1:
             taken = normed(self.mlp_norm, x if spec.parallel else attended)
-        update = normed(self.mlp_output_norm, self.mlp.forward(taken, scope))
-        return attended + scope.dropout(update, spec.residual_dropout, "mlp"), cache
+        if self._mixture:
+            update, routed = self.experts.mix(taken, self.router.forward(taken, scope), scope)
+            routing = None if routing is None else routing + routed
+        else:
+            update = self.mlp.forward(taken, scope)
+        update = scope.dropout(normed(self.mlp_output_norm, update), spec.residual_dropout, "mlp")
+        return Flow(scope.distribution.constrain(attended + update, HIDDEN), cache, routing)
 
     def forward(
         self,
-        x: Array,
+        flow: Flow,
         scope: Scope,
-        positions: Array,
-        lengths: Array,
+        rotation_of: Callable[[Array], Rotation | None],
         attend: Attend,
-        cache: Any = None,
-        keep_products: bool = False,
-    ) -> tuple[Array, Any]:
-        """Runs every block. `lengths` are those of each position's example.
+        keep_products: bool,
+    ) -> Flow:
+        """Runs every block.
 
         The backward pass recomputes each block from its input. With `keep_products` it keeps the
         results of matrix multiplication, and recomputes only the cheap work between them.
         """
-        rotation_of = rotations(positions, lengths, self._spec)
 
-        def block(carry: tuple[Array, Any], own: tuple[Array, Values]) -> tuple[Any, None]:
-            (x, cache), index, local = carry, own[0], scope.for_block(*own)
-            with_cache = functools.partial(attend, cache)
-            x, cache = self._block(x, local, rotation_of(index), index, with_cache)
-            return (scope.distribution.constrain(x, HIDDEN), cache), None
+        def block(flow: Flow, own: tuple[Array, Values]) -> tuple[Flow, None]:
+            index = own[0]
+            return self._block(flow, scope.for_block(*own), rotation_of(index), index, attend), None
 
         kept = (PRODUCT, RESULT) if keep_products else ()
         policy = jax.checkpoint_policies.save_only_these_names(*kept)
         stacked = {weight.key: scope.values[weight.key] for weight in self.weights}
-        result: tuple[Array, Any] = jax.lax.scan(
-            jax.checkpoint(block, policy=policy, prevent_cse=False),
-            (x, cache),
-            (jnp.arange(self._spec.depth), stacked),
-        )[0]
-        return result
+        step = jax.checkpoint(block, policy=policy, prevent_cse=False)
+        return jax.lax.scan(step, flow, (jnp.array(self._blocks), stacked))[0]

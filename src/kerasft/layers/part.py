@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec
 from kerasft.distribution.mesh import Distribution
 from kerasft.distribution.weights import Values, Weight
 from kerasft.errors import InputError
+from kerasft.ops.quantization import Scheme
 
 HIDDEN = ("rows", "length", "embed")
 _SAME_MODEL = "Load the preset and call enable_lora just as was done before the file was saved."
@@ -29,10 +30,15 @@ class Scope:
     distribution: Distribution
     # A random key for each row while training, so that no mesh or micro-batch changes dropout.
     row_keys: Array | None = None
+    # Whether the values are one device's own, inside a `shard_map`.
+    is_local: bool = False
 
     def read(self, weight: Weight, dtype: str | None = None) -> Array:
         """The weight as it is used: cast, and gathered from its FSDP shards."""
-        value = self.values[weight.key].astype(dtype or self.dtype)
+        value = self.values[weight.key]
+        value = value if weight.is_quantized else value.astype(dtype or self.dtype)
+        if self.is_local:
+            return value
         # Left to itself, the compiler gathers before it casts, and reorders the whole stack for it.
         stored = PartitionSpec(*weight.sharding.spec[len(weight.shape) - value.ndim :])
         value = jax.lax.with_sharding_constraint(value, weight.sharding.update(spec=stored))
@@ -62,6 +68,9 @@ class Place:
     dtype: str
     # The number of blocks that share the layer, if it is inside the scan.
     depth: int | None = None
+    experts: int | None = None
+    # How projections' kernels are quantized.
+    scheme: Scheme | None = None
 
     def __truediv__(self, name: str) -> "Place":
         return replace(self, path=f"{self.path}/{name}".lstrip("/"))
@@ -75,7 +84,8 @@ class Part(keras.layers.Layer):
         self.built = True
 
     def new_weight(self, name: str, shape: dict[str, int], dtype: str | None = None) -> Weight:
-        stack = {"layers": self.place.depth} if self.place.depth else {}
+        sizes = {"layers": self.place.depth, "experts": self.place.experts}
+        stack = {axis: size for axis, size in sizes.items() if size}
         return Weight((self.place / name).path, stack | shape, dtype or self.place.dtype)
 
     def own_weights(self) -> list[Weight]:

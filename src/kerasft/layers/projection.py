@@ -1,14 +1,19 @@
-"""A linear layer, with PEFT's LoRA beside it."""
+"""A linear layer on floats or on quantized codes, with PEFT's LoRA or DoRA beside it."""
 
 import math
 import zlib
+from dataclasses import replace
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from kerasft.distribution.weights import Coding, Values
 from kerasft.layers.part import Part, Place, Scope
 from kerasft.layers.spec import Lora
+from kerasft.ops.quantization import Scheme
 from kerasft.ops.widening import widen
 
 # The name under which matrix products can be kept from rematerialisation.
@@ -21,26 +26,80 @@ class Projection(Part):
     ) -> None:
         """`inputs` and `outputs` are each an axis name and its size."""
         super().__init__(place)
-        self._inputs, self._outputs = dict([inputs]), dict([outputs])
-        self.kernel = self.new_weight("kernel", self._inputs | self._outputs)
+        self._inputs, self._outputs = inputs, dict([outputs])
+        scheme, (axis, size) = place.scheme, inputs
+        shape = {axis: scheme.rows(size)[0] if scheme else size} | self._outputs
+        self.kernel = self.new_weight("kernel", shape, scheme.dtype if scheme else None)
+        if scheme:
+            self._add_scales(scheme)
         self.bias = self.new_weight("bias", self._outputs) if bias else None
         self.lora: Lora | None = None
 
-    def add_lora(self, lora: Lora, seed: int) -> None:
+    def _add_scales(self, scheme: Scheme) -> None:
+        axis, size = self._inputs
+        shape = {axis: scheme.rows(size)[1]} | self._outputs
+        self.scales = self.new_weight("scales", shape, "float32")
+        self.kernel.hold_codes(Coding(scheme, self.scales, size))
+
+    def quantize(self, scheme: Scheme) -> None:
+        floats = self.kernel.value
+        self._add_scales(scheme)
+        self.kernel.encode(floats.__getitem__)
+
+    def add_lora(self, lora: Lora, seed: int, scope: Scope) -> None:
         """Starts as PEFT does: A uniform within one over the root of the inputs, and B zero."""
-        self.lora = lora
-        self.lora_a = self.new_weight("lora_a", self._inputs | {"rank": lora.rank}, "float32")
-        self.lora_b = self.new_weight("lora_b", {"rank": lora.rank} | self._outputs, "float32")
-        bound = 1 / math.sqrt(self.kernel.shape[-2])
+        self.lora, rank = lora, {"rank": lora.rank}
+        self.lora_a = self.new_weight("lora_a", dict([self._inputs]) | rank, "float32")
+        self.lora_b = self.new_weight("lora_b", rank | self._outputs, "float32")
+        bound = 1 / math.sqrt(self._inputs[1])
         random = np.random.default_rng([seed, zlib.crc32(self.place.path.encode())])
         start = np.asarray(random.uniform(-bound, bound, self.lora_a.shape), np.float32)
         self.lora_a.fill(start.__getitem__)
+        if lora.use_dora:
+            norms = jax.jit(lambda values: self._norms(replace(scope, values=values)))
+            found = norms({weight.key: weight.value for weight in self.weights})
+            self.lora_magnitude = self.new_weight("lora_magnitude", self._outputs, "float32")
+            self.lora_magnitude.become(found)
+
+    def gains(self, scope: Scope) -> Values:
+        """DoRA's magnitudes over its norms. They stand in for the magnitudes in `forward`."""
+        if not (self.lora and self.lora.use_dora):
+            return {}
+        key = self.lora_magnitude.key
+        return {key: scope.values[key] / self._norms(scope)}
+
+    def _norms(self, scope: Scope) -> Array:
+        """Of each output's adapted weights, block by block. As in PEFT, they pass no gradient."""
+
+        def of_block(values: Values) -> Array:
+            assert self.lora
+            own = replace(scope, values=values, dtype="float32")
+            change = own.read(self.lora_a) @ own.read(self.lora_b) * self.lora.scale
+            return jnp.linalg.norm(self._matrix(own, self._inputs[1]) + change, axis=0)
+
+        values = {weight.key: scope.values[weight.key] for weight in self.weights}
+        return jax.lax.map(of_block, jax.lax.stop_gradient(values))
+
+    def _matrix(self, scope: Scope, inputs: int) -> Array:
+        """Codes are gathered, and then decoded. The backward pass decodes them again."""
+        matrix = scope.read(self.kernel)
+        if coding := self.kernel.coding:
+            matrix = coding.scheme.decode(matrix, scope.read(coding.scales), inputs)
+        return matrix.astype(scope.dtype)
 
     def forward(self, x: Array, scope: Scope) -> Array:
-        y = x @ scope.read(self.kernel)
+        matrix = self._matrix(scope, x.shape[-1])
+        y = x @ matrix
+        if lora := self.lora:
+            dropped = scope.dropout(x, lora.dropout, self.place.path)
+            low = checkpoint_name(dropped @ scope.read(self.lora_a) * lora.scale, PRODUCT)
+            change = widen(low, scope.read(self.lora_b))
+            if lora.use_dora:
+                adapted = checkpoint_name(
+                    (y if dropped is x else dropped @ matrix) + change, PRODUCT
+                )
+                # In bfloat16 a gain near one would round to it.
+                change += (scope.read(self.lora_magnitude, "float32") - 1).astype(x.dtype) * adapted
         if self.bias is not None:
             y += scope.read(self.bias)
-        if self.lora:
-            low = scope.dropout(x, self.lora.dropout, self.place.path) @ scope.read(self.lora_a)
-            y += widen(checkpoint_name(low * self.lora.scale, PRODUCT), scope.read(self.lora_b))
-        return checkpoint_name(y, PRODUCT)
+        return checkpoint_name(y + change if lora else y, PRODUCT)

@@ -1,11 +1,18 @@
 """Everything that decides a decoder's maths."""
 
+import itertools
+import math
+import re
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from kerasft.errors import InputError, require_at_least
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+DEFAULT_RANK = 16
+CODES_CANNOT_LEARN = (
+    f"Quantized weights cannot learn, so a LoRA adapter of rank {DEFAULT_RANK} trains."
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,23 @@ class Rotary:
     # Take the place of `frequencies` throughout an example that is longer than `long_after`.
     long_frequencies: tuple[float, ...] = ()
     long_after: int = 0
+
+
+@dataclass(frozen=True)
+class Mixture:
+    experts: int
+    # How many of them each token goes to, and whether their shares are scaled to add up to one.
+    chosen: int
+    normalised: bool
+    # Of each expert's MLP.
+    width: int
+    loss_coefficient: float
+    # The blocks that have a plain MLP instead.
+    dense_blocks: tuple[int, ...] = ()
+
+    @property
+    def share(self) -> float:
+        return self.chosen / self.experts
 
 
 @dataclass(frozen=True)
@@ -47,6 +71,7 @@ class Spec:
     # Whether that holds each key head's queries, key and value in turn, not all the queries first.
     interleaved_qkv: bool = False
     fused_gate: bool = False
+    mixture: Mixture | None = None
     # Whether queries and keys are normalised, head by head or as a whole.
     key_norm: Literal["head", "whole"] | None = None
     # Attention and the MLP have no norm before them, share one, or each have their own.
@@ -78,11 +103,26 @@ class Spec:
         """The length past which an example's positions are encoded otherwise, or 0."""
         return max((rotary.long_after for rotary in self.rotaries if rotary), default=0)
 
+    def mixture_in(self, block: int) -> Mixture | None:
+        return self.mixture if self.mixture and block not in self.mixture.dense_blocks else None
+
+    def runs(self) -> dict[str, range]:
+        """Each run of blocks whose weights are alike, by its name in their keys."""
+        runs = (list(run) for _, run in itertools.groupby(range(self.depth), self.mixture_in))
+        return {f"blocks_{r[0]}" if r[0] else "blocks": range(r[0], r[-1] + 1) for r in runs}
+
     def require_length(self, length: int) -> None:
         if self.position_limit and length > self.position_limit:
             raise InputError(
                 f"This model has {self.position_limit:,} learned positions, but an example has "
                 f"{length:,} tokens. Set max_length to {self.position_limit} or less."
+            )
+
+    def require_router(self, loss_coefficient: float | None) -> None:
+        require_at_least("router_aux_loss_coef", loss_coefficient, 0)
+        if loss_coefficient is not None and not self.mixture:
+            raise InputError(
+                "router_aux_loss_coef has no effect on a model without experts. Drop it."
             )
 
     def require_token(self, token_id: int) -> None:
@@ -91,6 +131,13 @@ class Spec:
                 f"Token ids must be from 0 to {self.vocabulary_size - 1:,}. Received: "
                 f"{token_id:,}. Use this model's tokenizer, and add tokens with model.add_tokens."
             )
+
+
+def layer_of(key: str) -> tuple[str, int]:
+    """A weight's layer, by its path in the first run of blocks; and its own run's first block."""
+    path = key.rpartition("/")[0]
+    later = re.match(r"blocks_(\d+)", path)
+    return (f"blocks{path[later.end() :]}", int(later[1])) if later else (path, 0)
 
 
 @dataclass(frozen=True)
@@ -102,6 +149,10 @@ class Lora:
     target_modules: tuple[str, ...]
     # The tokens whose rows in the embedding and the head train too.
     token_ids: tuple[int, ...] = ()
+    use_rslora: bool = False
+    use_dora: bool = False
+    # Layers that train whole, by their names in transformers.
+    modules_to_save: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.rank, int) or self.rank < 1:
@@ -114,9 +165,13 @@ class Lora:
             )
 
     @property
+    def name(self) -> str:
+        return "rs" * self.use_rslora + ("DoRA" if self.use_dora else "LoRA")
+
+    @property
     def scale(self) -> float:
-        return self.alpha / self.rank
+        return self.alpha / (math.sqrt(self.rank) if self.use_rslora else self.rank)
 
     def as_json(self) -> dict[str, Any]:
         """Stored runs are compared by this, so what they lack is left out while it is unused."""
-        return {name: value for name, value in asdict(self).items() if value != ()}
+        return {name: value for name, value in asdict(self).items() if value or name == "dropout"}

@@ -11,6 +11,7 @@ from kerasft.errors import InputError
 from kerasft.layers.spec import Spec
 from kerasft.losses import NextToken
 from kerasft.notices import notify, warn
+from kerasft.ops.quantization import SCHEMES, Scheme
 
 
 def check_compile(options: Mapping[str, Any]) -> None:
@@ -45,6 +46,12 @@ def check_optimizer(optimizer: keras.optimizers.Optimizer | None) -> None:
             "The optimizer scales the loss, which only float16 needs, and kerasft does not "
             "compute in float16. Pass an optimizer without loss scaling."
         )
+
+
+def scheme(name: object) -> Scheme:
+    if not isinstance(name, str) or name not in SCHEMES:
+        raise InputError(f"The quantization must be {' or '.join(SCHEMES)}. Received: {name!r}.")
+    return SCHEMES[name]
 
 
 def objective(loss: Any) -> NextToken:

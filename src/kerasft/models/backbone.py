@@ -14,19 +14,22 @@ from jax import Array
 from kerasft.distribution import mesh
 from kerasft.distribution.weights import Values, Weight
 from kerasft.errors import InputError
-from kerasft.families import family_of
+from kerasft.families import adapting, family_of
 from kerasft.layers import attention
-from kerasft.layers.blocks import Attend, Blocks
+from kerasft.layers.blocks import Attend, Blocks, Flow
 from kerasft.layers.embedding import Embedding
 from kerasft.layers.norm import Norm
 from kerasft.layers.part import Place, Scope
+from kerasft.layers.projection import Projection
+from kerasft.layers.rotation import rotations
 from kerasft.layers.spec import Lora
-from kerasft.models import arguments, inputs
+from kerasft.models import adapters, arguments, inputs
 from kerasft.ops.attention.blockwise import Blockwise
 from kerasft.ops.attention.kernel import Kernel
 from kerasft.ops.capping import capped
+from kerasft.ops.quantization import Scheme
 from kerasft.planning.hardware import Hardware
-from kerasft.planning.work import Tensor
+from kerasft.planning.work import Tensor, is_quantized
 
 DTYPES = ("float32", "bfloat16", "mixed_bfloat16")
 
@@ -38,7 +41,13 @@ class Backbone(keras.Model):
         hidden = model.backbone(token_ids)  # [rows, length, width]
     """
 
-    def __init__(self, config: Mapping[str, Any], dtype: str, hardware: Hardware) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        dtype: str,
+        hardware: Hardware,
+        scheme: Scheme | None = None,
+    ) -> None:
         if dtype not in DTYPES:
             raise InputError(f"dtype must be one of {', '.join(DTYPES)}. Received: {dtype!r}.")
         super().__init__(name="backbone", dtype=dtype)
@@ -49,9 +58,11 @@ class Backbone(keras.Model):
         # Whether `fit` may change the mesh, and whether it refuses a step that will not fit.
         self.mesh_is_automatic, self.check_memory = False, True
         self.lora: Lora | None = None
+        self.scheme = scheme
         # Tokens whose rows an adapter is to train, once there is one.
-        self._added_ids: tuple[int, ...] = ()
-        root, tokens = Place("", self.variable_dtype), ("vocabulary", spec.vocabulary_size)
+        self.added_ids: tuple[int, ...] = ()
+        root = Place("", self.variable_dtype, scheme=scheme)
+        tokens = ("vocabulary", spec.vocabulary_size)
         with self.distribution.scope():
             self.token_embedding = Embedding(root / "token_embedding", tokens, spec.width)
             if spec.position_limit:
@@ -59,7 +70,8 @@ class Backbone(keras.Model):
                 self.position_embedding = Embedding(
                     root / "position_embedding", positions, spec.width
                 )
-            self.blocks = Blocks(root / "blocks", spec)
+            for name, blocks in spec.runs().items():
+                setattr(self, name, Blocks(root / name, spec, blocks))
             self.final_norm = Norm(root / "final_norm", spec)
             if not spec.tied_head:
                 self.head = Embedding(root / "head", tokens, spec.width)
@@ -69,22 +81,33 @@ class Backbone(keras.Model):
     def head_layer(self) -> Embedding:
         return self.token_embedding if self.spec.tied_head else self.head
 
+    def projections(self) -> list[Projection]:
+        paths = (weight.key.split("/")[:-1] for weight in self.weights if weight.name == "kernel")
+        return [functools.reduce(getattr, path, self) for path in paths]
+
     def base_weights(self) -> list[Weight]:
-        return [weight for weight in self.weights if not weight.name.startswith("lora_")]
+        """Those that transformers has. Scales count as part of their kernel."""
+        return [w for w in self.weights if not w.name.startswith(("lora_", "scales"))]
 
     def adapter_weights(self) -> list[Weight]:
-        return [weight for weight in self.weights if weight.name.startswith("lora_")]
+        own = [weight for weight in self.weights if weight.name.startswith("lora_")]
+        return own + adapters.saved_weights(self, self.lora)
 
     def values(self) -> dict[str, Array]:
         return {weight.key: weight.value for weight in self.weights}
 
     def tensors(self) -> tuple[Tensor, ...]:
         pieces = self.distribution.pieces
-        return tuple(
-            Tensor(w.key, w.axes, w.shape, size, w.trainable, pieces(w.key, w.shape))
+        tensors = (
+            Tensor(w.key, w.axes, w.full_shape, size, w.trainable, pieces(w.key, w.shape))
             for w in self.weights
+            if w.name != "scales"
             for size in [jnp.dtype(w.dtype).itemsize]
         )
+        return tuple(tensor.quantized(self.scheme) for tensor in tensors)
+
+    def count_params(self) -> int:
+        return sum(tensor.size for tensor in self.tensors())
 
     def randomize(self, seed: int = 0) -> None:
         """Norm scales start at one, biases at zero, and the rest from a narrow normal."""
@@ -102,40 +125,30 @@ class Backbone(keras.Model):
         self,
         rank: int,
         *,
-        alpha: float | None = None,
-        dropout: float = 0.0,
-        target_modules: Sequence[str] | str = "all-linear",
+        trainable_token_indices: Sequence[int] = (),
         seed: int = 0,
+        **options: Any,
     ) -> None:
         """The same as `CausalLM.enable_lora`."""
-        if self.lora:
+        for token_id in trainable_token_indices:
+            self.spec.require_token(token_id)
+        adapters.enable(self, adapting.new_lora(self.family, rank, **options), seed)
+        adapters.train_tokens(self, [int(token_id) for token_id in trainable_token_indices])
+
+    def quantize(self, mode: str) -> None:
+        """Use `CausalLM.quantize`, which also keeps the codes out of checkpoints."""
+        scheme = arguments.scheme(mode)
+        if self.scheme:
             raise InputError(
-                f"This model already has an adapter of rank {self.lora.rank}, and fit goes on "
-                "training it. For a new one, export the model merged and load that."
+                f"This model is in {self.scheme.name} already. Load it again for {mode}."
             )
-        lora = self.family.lora(rank, alpha, dropout, target_modules)
-        for weight in self.weights:
-            weight.trainable = False
+        layers = [layer for layer in self.projections() if is_quantized(layer.kernel.key)]
+        saved = adapters.saved_weights(self, self.lora)
+        adapting.require_floats(self.family, (w.key for w in saved if is_quantized(w.key)))
         with self.distribution.scope():
-            for path in self.family.lora_paths(lora.target_modules):
-                functools.reduce(getattr, path.split("/"), self).add_lora(lora, seed)
-        self.lora = lora
-        self.train_tokens(self._added_ids)
-
-    def restore_lora(self, stored: Mapping[str, Any]) -> None:
-        """Takes what `Lora.as_json` gave."""
-        self.enable_lora(**{name: value for name, value in stored.items() if name != "token_ids"})
-        self.train_tokens(stored.get("token_ids", ()))
-
-    def train_tokens(self, ids: Sequence[int]) -> None:
-        """Keeps LoRA from freezing these tokens' rows."""
-        if not self.lora:
-            self._added_ids += tuple(ids)
-        elif new := tuple(i for i in dict.fromkeys(ids) if i not in self.lora.token_ids):
-            with self.distribution.scope():
-                for layer in dict.fromkeys([self.token_embedding, self.head_layer()]):
-                    layer.train_rows(new)
-            self.lora = replace(self.lora, token_ids=self.lora.token_ids + new)
+            for layer in layers:
+                layer.quantize(scheme)
+        self.scheme = scheme
 
     def grow_vocabulary(self, size: int) -> None:
         """Adds rows at the mean of the old ones, which disturbs the old predictions least."""
@@ -145,7 +158,9 @@ class Backbone(keras.Model):
         self.spec = replace(self.spec, vocabulary_size=size)
 
     def scope(self, values: Values, row_keys: Array | None = None) -> Scope:
-        return Scope(values, self.compute_dtype, self.distribution, row_keys)
+        scope = Scope(values, self.compute_dtype, self.distribution, row_keys)
+        gains = {k: v for layer in self.projections() for k, v in layer.gains(scope).items()}
+        return replace(scope, values={**values, **gains})
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """Makes float32 mean it: accelerators otherwise round the inputs of a product."""
@@ -161,24 +176,47 @@ class Backbone(keras.Model):
         lengths: Array,
         attend: Attend,
         cache: Any = None,
-        keep_products: bool = False,
     ) -> tuple[Array, Any]:
-        x = self.token_embedding.forward(token_ids, scope)
-        if self.spec.embedding_scale != 1:
-            x *= self.spec.embedding_scale
-        if self.spec.position_limit:
-            x += self.position_embedding.forward(positions, scope)
-        x = scope.dropout(x, self.spec.embedding_dropout, "embedding")
-        x, cache = self.blocks.forward(x, scope, positions, lengths, attend, cache, keep_products)
-        return self.final_norm.forward(x, scope), cache
+        return self._run(scope, Flow(token_ids, cache), positions, lengths, attend, False)[:2]
 
-    def hidden(self, scope: Scope, rows: Mapping[str, Array], keep_products: bool = False) -> Array:
+    def hidden(
+        self, scope: Scope, rows: Mapping[str, Array], keep_products: bool = False
+    ) -> tuple[Array, Array | None]:
+        """The final states, and the mean routing if there are experts."""
+
         def attend(cache: None, index: Array, *qkv: Array) -> tuple[None, Array]:
             return cache, self.attend(qkv, last_query, index)
 
         ids, positions, last_query = rows["token_ids"], rows["positions"], rows["last_query"]
         lengths = jnp.take_along_axis(positions, last_query, axis=1) + 1
-        return self.decode(scope, ids, positions, lengths, attend, keep_products=keep_products)[0]
+        mixture, start = self.spec.mixture, Flow(ids)
+        if mixture:
+            start = start._replace(routing=jnp.zeros((*ids.shape, 2, mixture.experts)))
+        x, _, routing = self._run(scope, start, positions, lengths, attend, keep_products)
+        if mixture and routing is not None:
+            routing /= self.spec.depth - len(mixture.dense_blocks)
+        return x, routing
+
+    def _run(
+        self,
+        scope: Scope,
+        start: Flow,
+        positions: Array,
+        lengths: Array,
+        attend: Attend,
+        keep: bool,
+    ) -> Flow:
+        """`start` holds token ids, and `lengths` are those of each position's example."""
+        x = self.token_embedding.forward(start.x, scope)
+        if self.spec.embedding_scale != 1:
+            x *= self.spec.embedding_scale
+        if self.spec.position_limit:
+            x += self.position_embedding.forward(positions, scope)
+        flow = start._replace(x=scope.dropout(x, self.spec.embedding_dropout, "embedding"))
+        rotation_of = rotations(positions, lengths, self.spec)
+        for name in self.spec.runs():
+            flow = getattr(self, name).forward(flow, scope, rotation_of, attend, keep)
+        return flow._replace(x=self.final_norm.forward(flow.x, scope))
 
     def attend(self, qkv: tuple[Array, ...], last_query: Array, index: Array) -> Array:
         windows = self.spec.windows
@@ -197,7 +235,7 @@ class Backbone(keras.Model):
     def _outputs(self, values: Values, x: Any, logits: bool) -> Array:
         rows, scope = inputs.as_rows(x, self.spec), self.scope(values)
         with self.precision():
-            hidden = self.hidden(scope, jax.tree.map(inputs.flatten, rows))
+            hidden = self.hidden(scope, jax.tree.map(inputs.flatten, rows))[0]
             outputs = self.logits(scope, hidden) if logits else hidden
         return outputs.reshape(*rows["token_ids"].shape, -1)
 

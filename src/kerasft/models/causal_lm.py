@@ -11,9 +11,10 @@ from jax import Array
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.distribution import hosts
 from kerasft.errors import InputError, require_at_least, require_readable
+from kerasft.formats import quantizing
 from kerasft.formats.preset import Preset
 from kerasft.formats.source import Source
-from kerasft.models import budget, placement
+from kerasft.models import adapters, budget, placement
 from kerasft.models import origin as origins
 from kerasft.models.arguments import checked_arrays
 from kerasft.models.backbone import Backbone
@@ -21,6 +22,7 @@ from kerasft.models.export import Exporter
 from kerasft.models.generation import Generator, Sampling
 from kerasft.models.prompts import read_prompts, read_stop_ids
 from kerasft.models.trainer import Trainer
+from kerasft.notices import notify
 
 FORMAT_VERSION = 1
 
@@ -54,6 +56,9 @@ class CausalLM(Trainer):
         source: str | os.PathLike[str] | Preset,
         *,
         dtype: str | None = None,
+        quantize: str | Literal[False] | None = None,
+        load_in_8bit: bool | None = None,
+        load_in_4bit: bool | None = None,
         load_weights: bool = True,
         check_memory: bool = True,
     ) -> "CausalLM":
@@ -67,6 +72,9 @@ class CausalLM(Trainer):
                 `mixed_bfloat16`, to compute in it with all weights in float32. The default is
                 `mixed_bfloat16` on a TPU or a GPU that has bfloat16, and else `float32`; for a
                 checkpoint, it is the run's.
+            quantize: `int8` or `nf4` holds the blocks' projections as frozen codes. By default an
+                adapter's or a run's base is as it was in training; `False` gives the original.
+            load_in_8bit, load_in_4bit: The same, as transformers spells it.
             load_weights: If false, the weights are random and none are downloaded.
             check_memory: Whether loading, `fit` and `evaluate` refuse work that is not expected to
                 fit in the devices' memory.
@@ -76,7 +84,15 @@ class CausalLM(Trainer):
         """
         preset = source if isinstance(source, Preset) else Preset(source)
         tokenizer = preset.tokenizer
-        backbone = placement.new_backbone(preset.config, dtype or preset.saved_dtype, check_memory)
+        name = quantizing.chosen(preset.saved_quantize, quantize, load_in_8bit, load_in_4bit)
+        if (
+            name
+            and name == preset.saved_quantize
+            and not (quantize or load_in_8bit or load_in_4bit)
+        ):
+            notify(f"The base is quantized to {name}, as it was in training.")
+        dtype = dtype or preset.saved_dtype
+        backbone = placement.new_backbone(preset.config, dtype, check_memory, name)
         with budget.explaining(lambda: None):
             return cls(backbone, origins.load(preset, backbone, load_weights), tokenizer)
 
@@ -86,6 +102,26 @@ class CausalLM(Trainer):
     def call(self, inputs: Any) -> Array:
         return self.backbone.infer(inputs, logits=True)
 
+    @property
+    def quantization(self) -> str | None:
+        """`int8`, `nf4` or `None`."""
+        return self.backbone.scheme.name if self.backbone.scheme else None
+
+    def quantize(self, mode: str) -> None:
+        """Turns the blocks' projections into `int8` or `nf4` codes, in place.
+
+        `from_preset(quantize=...)` does the same without ever holding their floats.
+
+        Example:
+            model.quantize("int8")
+        """
+        changed = self.origin.not_in_source(self.backbone.base_weights())
+        self.backbone.quantize(mode)
+        self.origin = self.origin.quantized(self.backbone, changed)
+
+    def count_params(self) -> int:
+        return self.backbone.count_params()
+
     def enable_lora(
         self,
         rank: int,
@@ -93,6 +129,10 @@ class CausalLM(Trainer):
         alpha: float | None = None,
         dropout: float = 0.0,
         target_modules: Sequence[str] | str = "all-linear",
+        use_rslora: bool = False,
+        use_dora: bool = False,
+        modules_to_save: Sequence[str] | str = (),
+        trainable_token_indices: Sequence[int] = (),
         seed: int = 0,
     ) -> None:
         """Freezes the model, and adds a float32 adapter that is exactly PEFT's LoRA.
@@ -102,13 +142,25 @@ class CausalLM(Trainer):
             alpha: Its output is scaled by `alpha / rank`. Twice the rank by default.
             dropout: Applies to its input.
             target_modules: Names as in transformers. By default, every projection in the blocks.
+            use_rslora: Scales by `alpha / sqrt(rank)` instead.
+            use_dora: Also trains the magnitude of each output's weights.
+            modules_to_save: Layers that train whole beside it, such as `lm_head`.
+            trainable_token_indices: Tokens whose rows in the embedding and the head train too.
             seed: Decides its starting values.
 
         Example:
             model.enable_lora(rank=16, target_modules=["q_proj", "v_proj"])
         """
         self.backbone.enable_lora(
-            rank, alpha=alpha, dropout=dropout, target_modules=target_modules, seed=seed
+            rank,
+            alpha=alpha,
+            dropout=dropout,
+            target_modules=target_modules,
+            use_rslora=use_rslora,
+            use_dora=use_dora,
+            modules_to_save=modules_to_save,
+            trainable_token_indices=trainable_token_indices,
+            seed=seed,
         )
 
     def add_tokens(self, tokens: Sequence[str]) -> None:
@@ -125,7 +177,7 @@ class CausalLM(Trainer):
         ids = self.tokenizer.add_tokens(tokens)
         if self.tokenizer.vocabulary_size > self.backbone.spec.vocabulary_size:
             self.backbone.grow_vocabulary(self.tokenizer.vocabulary_size)
-        self.backbone.train_tokens(ids)
+        adapters.train_tokens(self.backbone, ids)
 
     def generate(
         self,
@@ -221,6 +273,7 @@ class CausalLM(Trainer):
             "name": self.name,
             "dtype": self.dtype_policy.name,
             "origin": self.origin.as_json() | {"config": self._exporter().config()},
+            "quantize": self.quantization,
             "lora": lora and lora.as_json(),
             "frozen": [weight.key for weight in self.non_trainable_weights],
             "float32": [weight.key for weight in self.weights if weight.dtype == "float32"],
@@ -232,9 +285,12 @@ class CausalLM(Trainer):
         # Keras marks tuples when it serialises a config.
         config = keras.saving.deserialize_keras_object(config)
         origin = origins.Origin.from_json(config["origin"])
-        backbone = placement.new_backbone(origin.config, config["dtype"], check_memory=True)
+        dtype, quantize = config["dtype"], config.get("quantize")
+        backbone = placement.new_backbone(
+            origin.config, dtype, check_memory=True, quantize=quantize
+        )
         if config["lora"]:
-            backbone.restore_lora(config["lora"])
+            adapters.restore(backbone, config["lora"])
         for weight in backbone.weights:
             weight.trainable = weight.key not in config["frozen"]
             if weight.key in config["float32"]:

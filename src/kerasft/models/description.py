@@ -21,6 +21,7 @@ def of_model(model: keras.Model) -> dict[str, Any]:
     return {
         "origin": model.origin.as_json() | {"config": _config(model)},
         "dtype": model.dtype_policy.name,
+        "quantize": model.quantization,
         "lora": lora and lora.as_json(),
         "trainable": [weight.key for weight in model.trainable_weights],
     }
@@ -44,6 +45,8 @@ def of_run(model: keras.Model, data: Dataset) -> dict[str, Any]:
         "starting weights": model.origin.fingerprint,
         **{f"config's {name}": value for name, value in _config(model).items()},
         "dtype": model.dtype_policy.name,
+        "quantize": model.quantization,
+        "router_aux_loss_coef": model.router_aux_loss_coef,
         "lora": lora and lora.as_json(),
         "trainable weights": sorted(weight.key for weight in model.trainable_weights),
         "optimizer": type(model.optimizer).__name__,

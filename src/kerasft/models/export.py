@@ -1,20 +1,17 @@
 """Writes a model as transformers and PEFT read it, one tensor at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from kerasft.data.tokenizer import Tokenizer, as_ids
 from kerasft.distribution import hosts
 from kerasft.errors import InputError
 from kerasft.files import read_json, write_json
 from kerasft.formats import peft, tensor_files
-from kerasft.formats.naming import Named
+from kerasft.formats.naming import ADAPTER_PREFIX, Named
 from kerasft.formats.source import Source
+from kerasft.models import merging
 from kerasft.models.backbone import Backbone
 from kerasft.models.origin import Origin
 from kerasft.notices import notify
@@ -48,7 +45,7 @@ class Exporter:
         if dtype not in (None, "float32", "bfloat16"):
             raise InputError(f"dtype must be float32 or bfloat16. Received: {dtype!r}.")
         weights = self.backbone.weights if merge else self.backbone.base_weights()
-        dtype = dtype or ("float32" if any(w.dtype == "float32" for w in weights) else "bfloat16")
+        dtype = dtype or ("bfloat16" if all(w.dtype == "bfloat16" for w in weights) else "float32")
         self._write_model(draft, merge, dtype)
         if self.backbone.lora and not merge:
             self._write_adapter(draft, Source(str(final.resolve())))
@@ -60,12 +57,19 @@ class Exporter:
             )
         base = self.origin.source
         exists = hosts.on_first(lambda: bool(base and self._is_base_for_peft(base)))
-        if not base or not exists or self.origin.not_in_source(self.backbone.base_weights()):
+        if not base or not exists or self._base_has_changed():
             base = Source(str(final.resolve() / peft.BASE))
             notify(f"PEFT could find this base nowhere else, so it is saved in {base.name}.")
             (draft / peft.BASE).mkdir()
             self._write_model(draft / peft.BASE, merge=False, dtype="float32")
         self._write_adapter(draft, base)
+
+    def _base_has_changed(self) -> bool:
+        """What the adapter holds does not count, unless it no longer has the base's size."""
+        backbone, held = self.backbone, {weight.key for weight in self.backbone.adapter_weights()}
+        rest = [weight for weight in backbone.base_weights() if weight.key not in held]
+        has_grown = backbone.spec != backbone.family.spec(self.origin.config)
+        return has_grown or bool(self.origin.not_in_source(rest))
 
     def _is_base_for_peft(self, base: Source) -> bool:
         """On a multimodal base, PEFT would find none of the text model's names, and only warn."""
@@ -82,7 +86,9 @@ class Exporter:
             self.transformers(draft, final, merge=True, dtype=None)
 
     def _write_model(self, folder: Path, merge: bool, dtype: str) -> None:
-        tensors = ((name, tensor.astype(dtype)) for name, tensor in self._base_tensors(merge))
+        tensors = (
+            (name, tensor.astype(dtype)) for name, tensor in merging.tensors(self.backbone, merge)
+        )
         if hosts.is_first():
             tensor_files.write_shards(folder, tensors)
         else:
@@ -91,35 +97,19 @@ class Exporter:
         write_json(folder / "config.json", self.config() | {"dtype": dtype, "torch_dtype": dtype})
         self._write_text_settings(folder)
 
-    def _base_tensors(self, merge: bool) -> Iterator[tuple[str, NDArray[Any]]]:
-        lora, family = self.backbone.lora, self.backbone.family
-        adapters = {weight.key: weight for weight in self.backbone.adapter_weights()}
-        for weight in self.backbone.base_weights():
-            named = Named.of(weight, family)
-            rows = adapters.get(weight.key.replace("table", "lora_rows"))
-            if merge and lora and rows is not None:
-                ((name, table),) = named.tensors()
-                table = table.astype(np.float32)
-                table[list(lora.token_ids)] = hosts.fetch(rows.value)
-                yield name, table
-                continue
-            a, b = (adapters.get(weight.key.replace("kernel", f"lora_{x}")) for x in "ab")
-            if not merge or lora is None or a is None or b is None:
-                yield from named.tensors()
-                continue
-            factors = zip(named.tensors(), hosts.fetch(a.value), hosts.fetch(b.value), strict=True)
-            for (name, tensor), down, up in factors:
-                change = (down @ up) * np.float32(lora.scale)
-                yield name, tensor.astype(np.float32) + (change.T if named.transposed else change)
-
     def _write_adapter(self, folder: Path, base: Source) -> None:
-        lora, family = self.backbone.lora, self.backbone.family
+        lora, family, tied = self.backbone.lora, self.backbone.family, self.backbone.spec.tied_head
         assert lora is not None
-        named = (Named.of(weight, family) for weight in self.backbone.adapter_weights())
-        tensors = {name: tensor for each in named for name, tensor in each.tensors()}
+        named = {
+            w.key: Named.of(w, family, in_adapter=True) for w in self.backbone.adapter_weights()
+        }
+        tensors = {name: tensor for each in named.values() for name, tensor in each.tensors()}
+        if tied and (table := named.get("token_embedding/table")):
+            tensors[f"{ADAPTER_PREFIX}lm_head.weight"] = tensors[table.names.item()]
         tensor_files.write_file(folder / f"{peft.WEIGHTS}.safetensors", tensors)
-        config = peft.adapter_config(lora, family, base, self.backbone.spec.tied_head)
-        write_json(folder / peft.CONFIG, config)
+        write_json(folder / peft.CONFIG, peft.adapter_config(lora, family, base, tied, named))
+        if scheme := self.backbone.scheme:
+            peft.write_quantization(folder, scheme.name)
         self._write_text_settings(folder)
 
     def _write_text_settings(self, folder: Path) -> None:

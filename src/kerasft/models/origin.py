@@ -8,14 +8,17 @@ from typing import Any
 
 from etils import epath
 
-from kerasft.distribution.weights import Checksum, Weight, checksums
+from kerasft.distribution.weights import Checksum, Weight
 from kerasft.errors import InputError
 from kerasft.formats import checkpoints, naming, peft
+from kerasft.formats.naming import Named
 from kerasft.formats.preset import Preset, open_weights
 from kerasft.formats.source import Source
 from kerasft.formats.tensor_files import Stored, open_tensors
+from kerasft.models import adapters
 from kerasft.models.backbone import Backbone
 from kerasft.notices import notify
+from kerasft.planning.work import is_quantized
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,15 @@ class Origin:
         in_source = {
             key for key in now if self.source and "/lora_" not in key and key in self.checksums
         }
-        return [w for w in weights if w.key not in in_source or now[w.key] != self.checksums[w.key]]
+        same = {key for key in in_source if now[key].exact == self.checksums[key].exact}
+        return [weight for weight in weights if weight.key not in same]
+
+    def quantized(self, backbone: Backbone, changed: Sequence[Weight]) -> "Origin":
+        """Codes can be made again from the source, but for those of weights that had `changed`."""
+        skipped = {weight.key for weight in changed}
+        kernels = (w for w in backbone.weights if w.coding and w.key not in skipped)
+        sums = _checksums([each for w in kernels for each in (w, w.coding.scales)])
+        return dataclasses.replace(self, checksums=self.checksums | sums)
 
     def as_json(self) -> dict[str, Any]:
         sums = {key: list(checksum) for key, checksum in self.checksums.items()}
@@ -54,7 +65,7 @@ class Origin:
 
 
 def _checksums(weights: Sequence[Weight]) -> dict[str, Checksum]:
-    return checksums({weight.key: weight.value for weight in weights})
+    return {weight.key: weight.checksum() for weight in weights}
 
 
 def _by_full_name(stored: Mapping[str, Stored], backbone: Backbone) -> dict[str, Stored]:
@@ -70,20 +81,35 @@ def load(preset: Preset, backbone: Backbone, load_weights: bool) -> Origin:
         return checkpoints.first_whole(preset.checkpoints, lambda p: _load_saved(p, backbone))[1]
     stored = _by_full_name(preset.weights(), backbone)
     fix = "Use the config that was saved with these weights, or fetch the model again."
-    naming.load_weights(backbone.weights, stored, family, fix)
-    if preset.adapter_config is not None:
-        stored = open_tensors(preset.source, peft.WEIGHTS)
-        lora = peft.read_lora(preset.adapter_config, stored)
-        if not lora.target_modules:
-            raise InputError(f"{preset.source.name} holds no LoRA tensors. Save the adapter again.")
-        for token_id in lora.token_ids:
-            backbone.spec.require_token(token_id)
-        backbone.restore_lora(lora.as_json())
-        fix = "The adapter must cover all blocks of this base, and hold LoRA tensors alone."
-        weights, stored = naming.with_token_rows(backbone.adapter_weights(), stored, family)
-        naming.load_weights(weights, stored, family, fix)
+    naming.load_weights([Named.of(w, family) for w in backbone.base_weights()], stored, family, fix)
     sums = _checksums(backbone.weights)
+    if preset.adapter_config is not None:
+        for key, now in _checksums(_load_adapter(preset, preset.adapter_config, backbone)).items():
+            # A run starts from what the adapter holds, but could read only the base's again.
+            sums[key] = Checksum(sums.get(key, now).exact, now.rough)
     return Origin(preset.config, preset.generation_config(), preset.lasting_base, sums)
+
+
+def _load_adapter(preset: Preset, config: Mapping[str, Any], backbone: Backbone) -> list[Weight]:
+    """Gives the weights that it has added or set."""
+    family, stored = backbone.family, open_tensors(preset.source, peft.WEIGHTS)
+    lora = peft.read_lora(config, stored)
+    if not lora.target_modules:
+        raise InputError(f"{preset.source.name} holds no LoRA tensors. Save the adapter again.")
+    if backbone.spec.tied_head:
+        peft.check_tying(config, preset.source, family)
+    table = stored.get(Named.of(backbone.token_embedding.table, family, True).names.item())
+    if table and table.shape[:1] > (backbone.spec.vocabulary_size,):
+        backbone.grow_vocabulary(table.shape[0])
+    adapters.restore(backbone, lora.as_json())
+    own = backbone.adapter_weights()
+    wanted, stored = naming.of_adapter(own, backbone.base_weights(), stored, family)
+    for named in wanted:
+        if named.weight.trainable:  # What trains is not rounded on its way in.
+            named.weight.become(named.weight.value.astype("float32"))
+    fix = "The adapter must cover all blocks of this base, and hold what its config describes."
+    naming.load_weights(wanted, stored, family, fix)
+    return [*own, *(named.weight for named in wanted if not named.weight.trainable)]
 
 
 def _load_saved(path: epath.Path, backbone: Backbone) -> Origin:
@@ -92,28 +118,43 @@ def _load_saved(path: epath.Path, backbone: Backbone) -> Origin:
     record = checkpoints.read_record(path)
     saved, origin = record["model"], Origin.from_json(record["model"]["origin"])
     if saved["lora"] and not backbone.lora:
-        backbone.restore_lora(saved["lora"])
+        adapters.restore(backbone, saved["lora"])
+    was, now = saved.get("quantize"), backbone.scheme and backbone.scheme.name
     from_source = []
     for weight in backbone.weights:
         weight.trainable = weight.key in saved["trainable"]
-        if (name := f"weights/{weight.key}") in record["tensors"]:
+        if (name := f"weights/{weight.key}") not in record["tensors"]:
+            from_source += [] if weight.name == "scales" else [weight]
+        elif was not in (None, now) and is_quantized(weight.key):
+            raise InputError(
+                f"{path} holds {weight.key} only as {was} codes. Load it as it was trained."
+            )
+        elif weight.coding and not was:
+            floats = checkpoint_tensors.read(path, record, name, weight.full_sharding)
+            weight.encode(floats.__getitem__)
+        else:
             # What has been trained stays float32, so that it is not rounded.
             value = checkpoint_tensors.read(path, record, name, weight.sharding)
             weight.become(value if weight.trainable else value.astype(weight.dtype))
-        else:
-            from_source.append(weight)
     if from_source:
-        assert origin.source
-        fix = f"{path} was trained on other weights. Put that base model back where it was."
-        names = {
-            n for weight in from_source for n in naming.Named.of(weight, backbone.family).names
-        }
-        stored = _by_full_name(open_weights(origin.source), backbone)
-        stored = {name: tensor for name, tensor in stored.items() if name in names}
-        naming.load_weights(from_source, stored, backbone.family, fix)
-        for key, checksum in _checksums(from_source).items():
-            if checksum.rough != origin.checksums[key].rough:
-                raise InputError(f"{key} in {origin.source.name} has changed. {fix}")
-            origin.checksums[key] = checksum
+        _load_again(from_source, origin, backbone, path)
     notify(f"Loaded the checkpoint of step {record['step']:,}, {path}.")
     return origin
+
+
+def _load_again(
+    weights: Sequence[Weight], origin: Origin, backbone: Backbone, checkpoint: epath.Path
+) -> None:
+    """Reads what a checkpoint left in its base, and notes the checksums in the type of today."""
+    assert origin.source
+    fix = f"{checkpoint} was trained on other weights. Put that base model back where it was."
+    wanted = [Named.of(weight, backbone.family) for weight in weights]
+    names = {name for named in wanted for name in named.names.flat}
+    stored = _by_full_name(open_weights(origin.source), backbone)
+    stored = {name: tensor for name, tensor in stored.items() if name in names}
+    naming.load_weights(wanted, stored, backbone.family, fix)
+    for key, checksum in _checksums(weights).items():
+        if checksum.rough != origin.checksums[key].rough:
+            raise InputError(f"{key} in {origin.source.name} has changed. {fix}")
+        origin.checksums[key] = checksum
+    origin.checksums.update(_checksums([w.coding.scales for w in weights if w.coding]))

@@ -11,7 +11,7 @@ from kerasft import private_keras
 from kerasft.distribution import mesh
 from kerasft.distribution.rules import MeshShape
 from kerasft.errors import OutOfMemoryError
-from kerasft.models import budget
+from kerasft.models import arguments, budget
 from kerasft.models.backbone import Backbone
 from kerasft.notices import notify, warn
 from kerasft.ops.attention import choice
@@ -27,17 +27,22 @@ def weight_shapes(config: Mapping[str, Any], dtype: str) -> tuple[Tensor, ...]:
     return tuple(tensors)
 
 
-def new_backbone(config: Mapping[str, Any], dtype: str | None, check_memory: bool) -> Backbone:
+def new_backbone(
+    config: Mapping[str, Any], dtype: str | None, check_memory: bool, quantize: str | None = None
+) -> Backbone:
     """Builds a model on the mesh that is set, or else on all devices, if its weights fit."""
     chosen = mesh.chosen()
     here = machine.this_machine(chosen and frozenset(chosen.mesh.devices.flat))
     dtype = dtype or here.default_dtype
-    tensors = weight_shapes(config, dtype)
+    scheme = None if quantize is None else arguments.scheme(quantize)
+    tensors = tuple(tensor.quantized(scheme) for tensor in weight_shapes(config, dtype))
     distribution = chosen or mesh.of_shape(search.mesh_for_loading(tensors, here.devices))
     tensors = tuple(replace(t, pieces=distribution.pieces(t.key, t.shape)) for t in tensors)
     needed = sum(tensor.at_rest(distribution.shape) * tensor.itemsize for tensor in tensors)
     if check_memory and needed > here.memory:
-        fix = 'Give dtype="bfloat16" to halve that, or use' if dtype != "bfloat16" else "Use"
+        ways = ['dtype="bfloat16"'] * (dtype != "bfloat16")
+        ways += {None: ['quantize="int8"'], "int8": ['quantize="nf4"']}.get(quantize, [])
+        fix = f"Give {' or '.join(ways)}, or use" if ways else "Use"
         raise OutOfMemoryError(
             f"The weights alone take {report.size(needed)} per device on {here}, which have "
             f"{report.size(here.memory)} usable each. {fix} more devices or a smaller model; "
@@ -45,7 +50,7 @@ def new_backbone(config: Mapping[str, Any], dtype: str | None, check_memory: boo
         )
     _warn_of_whole_weights(tensors, distribution.shape)
     with distribution.scope(), budget.explaining(lambda: None):
-        backbone = Backbone(config, dtype, here)
+        backbone = Backbone(config, dtype, here, scheme)
     backbone.mesh_is_automatic, backbone.check_memory = chosen is None, check_memory
     _choose_kernel(backbone)
     if chosen is None and (here.devices > 1 or here.platform != "cpu"):

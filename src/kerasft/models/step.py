@@ -13,6 +13,7 @@ from jax import Array
 
 from kerasft.distribution.rules import Axes
 from kerasft.distribution.weights import Values
+from kerasft.layers.experts import router_loss
 from kerasft.losses import NextToken
 from kerasft.models import budget, inputs
 from kerasft.models.backbone import Backbone
@@ -31,10 +32,17 @@ class Step:
     backbone: Backbone
     objective: NextToken
     gradient_checkpointing: bool | None = None
+    # In place of the config's.
+    router_aux_loss_coef: float | None = None
     # The optimizer's values for each one that trains.
     slots: float = 0
     # The latest that was made, to explain an error by.
     plan: search.Plan | None = None
+
+    @property
+    def router_weight(self) -> float | None:
+        mixture, given = self.backbone.spec.mixture, self.router_aux_loss_coef
+        return mixture.loss_coefficient if mixture and given is None else given
 
     def make_plan(
         self, shape: Sequence[int], training: bool, any_mesh: bool = False
@@ -78,7 +86,8 @@ class Step:
         def loss(trainable: Values, micro: Rows) -> tuple[Array, Sums]:
             row_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, micro["row_seeds"][:, 0])
             sums = self._sums({**frozen, **trainable}, micro, split, row_keys, train_head)
-            return sums["loss"], sums
+            weight = self.router_weight
+            return sums["loss"] + weight * sums["aux_loss"] if weight else sums["loss"], sums
 
         def differentiate(micro: Rows) -> tuple[Values, Sums]:
             gradients, sums = jax.grad(loss, has_aux=True)(trainable, micro)
@@ -96,7 +105,7 @@ class Step:
         train_head: bool = False,
     ) -> Sums:
         distribution, scope = self.backbone.distribution, self.backbone.scope(values, row_keys)
-        hidden = self.backbone.hidden(scope, rows, split.keep_products)
+        hidden, routing = self.backbone.hidden(scope, rows, split.keep_products)
         layer, chunk = self.backbone.head_layer(), self.backbone.hardware.loss_chunk
         weight = layer.table
         by_token: Axes
@@ -109,7 +118,8 @@ class Step:
         axes, cap = split.mesh.mesh_axes(by_entry), self.backbone.spec.logit_cap
         walk = Walk(distribution.mesh, tokens, axes, chunk, train_head, layer.row_ids, cap)
         score = functools.partial(cross_entropy, walk, hidden, head, layer.own_rows(scope))
-        return self.objective.sums(score, rows)
+        sums = self.objective.sums(score, rows)
+        return sums if routing is None else sums | {"aux_loss": router_loss(routing, rows)}
 
     def _add_up(self, work: Callable[[Rows], T], rows: Rows, split: Split) -> T:
         """Sums `work` over micro-batches, which each take some of every device's rows."""

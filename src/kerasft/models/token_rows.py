@@ -12,6 +12,7 @@ from jax import Array
 from kerasft.data.dataset import Dataset
 from kerasft.distribution import hosts
 from kerasft.distribution.weights import Weight
+from kerasft.models import adapters
 from kerasft.models.backbone import Backbone
 from kerasft.notices import notify, warn
 
@@ -28,7 +29,7 @@ def thaw(model: keras.Model, data: Dataset) -> None:
     if model.compiled and model.optimizer is not None and model.optimizer.built:
         warn(f"The model never learned {names}. To train them, compile with a new optimizer.")
     else:
-        model.backbone.train_tokens(ids)
+        adapters.train_tokens(model.backbone, ids)
         notify(f"The model never learned {names}, so their rows train beside the adapter.")
 
 

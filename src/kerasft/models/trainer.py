@@ -15,6 +15,7 @@ from kerasft.data.dataset import Dataset
 from kerasft.distribution import hosts
 from kerasft.distribution.weights import Weight
 from kerasft.errors import InputError
+from kerasft.layers.spec import CODES_CANNOT_LEARN, DEFAULT_RANK
 from kerasft.losses import NextToken
 from kerasft.models import arguments, budget, inputs, loop, placement, step, token_rows
 from kerasft.models.backbone import Backbone
@@ -39,6 +40,8 @@ class Trainer(private_keras.LoopChanges, keras.Model):
         self._arranged_for_training = False
         with backbone.distribution.scope():
             self._accuracy = keras.metrics.Mean(name="mean_token_accuracy")
+            if backbone.spec.mixture:
+                self._aux_loss = keras.metrics.Mean(name="aux_loss")
         self.built = True
 
     def compile(
@@ -47,9 +50,12 @@ class Trainer(private_keras.LoopChanges, keras.Model):
         loss: Any = None,
         *,
         gradient_checkpointing: bool | None = None,
+        router_aux_loss_coef: float | None = None,
         **kwargs: Any,
     ) -> None:
         """Chooses the optimizer and the objective. The weights that will train become float32.
+
+        A quantized model that has no adapter is given one of rank 16.
 
         Args:
             optimizer: A Keras optimizer, or `None` to evaluate only. `"auto"` is AdamW with
@@ -57,23 +63,35 @@ class Trainer(private_keras.LoopChanges, keras.Model):
             loss: `kerasft.losses.NextToken()` by default.
             gradient_checkpointing: Whether the backward pass recomputes each block's matrix
                 products, to save memory. By default it does where memory is short.
+            router_aux_loss_coef: The weight of the loss that spreads tokens over a mixture's
+                experts. By default, the config's.
 
         Example:
             model.compile(optimizer=keras.optimizers.AdamW(2e-4))
         """
-        self._step = step.Step(self.backbone, arguments.objective(loss), gradient_checkpointing)
+        backbone, objective = self.backbone, arguments.objective(loss)
+        backbone.spec.require_router(router_aux_loss_coef)
+        self._step = step.Step(backbone, objective, gradient_checkpointing, router_aux_loss_coef)
         arguments.check_compile(kwargs)
         with self._on_mesh():
             if optimizer == "auto":
-                optimizer = AdamW(2e-4 if self.backbone.lora else 2e-5, global_clipnorm=1.0)
+                rate = 2e-4 if backbone.lora or backbone.scheme else 2e-5
+                optimizer = AdamW(rate, global_clipnorm=1.0)
             optimizer = keras.optimizers.get(optimizer)
             arguments.check_optimizer(optimizer)
+            if optimizer is not None and backbone.scheme and not backbone.lora:
+                backbone.enable_lora(DEFAULT_RANK)
+                notify(f"{CODES_CANNOT_LEARN} For another, call enable_lora before compile.")
             if optimizer is not self.__dict__.get("optimizer"):
                 self._optimizing = ""
             super().compile(optimizer=optimizer, **kwargs)
             if optimizer is not None:
                 self._promote()
         self._step.slots = budget.slots_per_weight(optimizer, self.trainable_weights)
+
+    @property
+    def router_aux_loss_coef(self) -> float | None:
+        return self._step.router_weight
 
     def _promote(self) -> None:
         """In bfloat16 a small update rounds to nothing, and training stalls."""
@@ -88,6 +106,7 @@ class Trainer(private_keras.LoopChanges, keras.Model):
             "optimizer": self.optimizer,
             "loss": self._step.objective,
             "gradient_checkpointing": self._step.gradient_checkpointing,
+            "router_aux_loss_coef": self._step.router_aux_loss_coef,
         }
         built = self.optimizer is not None and self.optimizer.built
         return {**keras.saving.serialize_keras_object(config), "optimizer_built": built}

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from kerasft.layers.spec import DEFAULT_RANK
+from kerasft.ops.quantization import SCHEMES, Scheme
 from kerasft.planning.hardware import Hardware, slice_name
 from kerasft.planning.search import Plan, choose
-from kerasft.planning.work import Work
+from kerasft.planning.work import Work, is_quantized
 
-_RANK = 16
 _SHORTEST_ROW = 128
 _MOST_DEVICES = 4096
 
@@ -59,18 +60,30 @@ def _options(work: Work, hardware: Hardware) -> Iterator[list[Change]]:
         yield [Change(*words, lambda w: replace(w, gradient_checkpointing=True))]
     if not work.has_lora and not work.forward_only:
         bfloat16 = work.compute_dtype == "bfloat16"
-        python = f"enable_lora({_RANK})" + ' with from_preset(dtype="bfloat16")' * bfloat16
-        yield [Change(f"--lora-r {_RANK}", python, _with_lora)]
+        python = f"enable_lora({DEFAULT_RANK})" + ' with from_preset(dtype="bfloat16")' * bfloat16
+        yield [Change(f"--lora-r {DEFAULT_RANK}", python, _with_lora)]
     if work.in_bfloat16() != work:
         yield [Change("--dtype bfloat16", 'from_preset(dtype="bfloat16")', Work.in_bfloat16)]
+    kernels = [tensor for tensor in work.tensors if is_quantized(tensor.key)]
+    schemes = (
+        s for s in SCHEMES.values() if kernels[0].quantized(s).itemsize < kernels[0].itemsize
+    )
+    if smaller := [_quantize(scheme) for scheme in schemes]:
+        yield smaller
     powers = reversed(range(_SHORTEST_ROW.bit_length() - 1, (work.length - 1).bit_length()))
     if shorter := [_shorten(1 << power) for power in powers]:
         yield shorter
 
 
 def _with_lora(work: Work) -> Work:
-    adapted = work.with_lora(_RANK)
+    adapted = work if work.has_lora or work.forward_only else work.with_lora(DEFAULT_RANK)
     return adapted.in_bfloat16() if work.compute_dtype == "bfloat16" else adapted
+
+
+def _quantize(scheme: Scheme) -> Change:
+    flag = "--load-in-8bit" if scheme.name == "int8" else "--load-in-4bit"
+    python = f'from_preset(quantize="{scheme.name}")'
+    return Change(flag, python, lambda work: _with_lora(work).quantized(scheme))
 
 
 def _shorten(length: int) -> Change:

@@ -22,7 +22,7 @@ class Memory(NamedTuple):
 
 def estimate(work: Work, split: Split, hardware: Hardware) -> Memory:
     mesh = split.mesh
-    weights = sum(t.at_rest(mesh) * t.itemsize for t in work.tensors)
+    weights = int(sum(t.at_rest(mesh) * t.itemsize for t in work.tensors))
     trained = sum(4 * t.at_rest(mesh) for t in work.tensors if t.trains)
     # With several micro-batches, one's gradients are held beside the sum of those before.
     gradients = 0 if work.forward_only else trained * min(split.micro_batches, 2)

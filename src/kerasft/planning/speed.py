@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kerasft.layers.spec import Spec
 from kerasft.planning.hardware import Hardware
-from kerasft.planning.work import Split, Tensor, Work, head_key
+from kerasft.planning.work import Split, Tensor, Work, active_share, head_key
 
 # Reading a weight from memory takes about as long as multiplying it with this many tokens.
 _TOKENS_PER_READ = {"cpu": 64, "gpu": 256, "tpu": 256}
@@ -32,7 +32,7 @@ def model_operations(
     """
     head = head_key(spec)
     uses = ((t, trained_share if t.key == head else len(t.shape) > 2) for t in tensors)
-    products = sum(tensor.size * share * (2 + tensor.trains) for tensor, share in uses)
+    products = sum(t.size * active_share(spec, t) * share * (2 + t.trains) for t, share in uses)
     return 2 * (products + 6 * spec.depth * spec.heads * spec.head_dim * keys_seen)
 
 
@@ -41,9 +41,15 @@ def _passes(work: Work, split: Split) -> int:
     return 1 if work.forward_only else 2 if split.keep_products else 3
 
 
+def _met(work: Work, split: Split, tensor: Tensor) -> float:
+    """The values of one block's weight that a device multiplies for each of its own tokens."""
+    pooled = split.pooled_for_experts(work.spec) if tensor.is_experts else 1
+    return tensor.in_use(split.mesh) * active_share(work.spec, tensor) * pooled
+
+
 def _operations(work: Work, split: Split, hardware: Hardware) -> float:
     spec, mesh, passes = work.spec, split.mesh, _passes(work, split)
-    products = spec.depth * sum(t.in_use(mesh) * (passes + work.learns(t)) for t in work.blocks)
+    products = sum(t.blocks * _met(work, split, t) * (passes + work.learns(t)) for t in work.blocks)
     products += work.head.size // mesh.tensor * (min(passes, 2) + work.learns(work.head))
     # Attention's backward pass has five products to the forward's two.
     attention = spec.depth * spec.heads * spec.head_dim * split.length / mesh.tensor
@@ -56,16 +62,21 @@ def _bytes_sent(work: Work, split: Split) -> float:
     spec, mesh, passes = work.spec, split.mesh, _passes(work, split)
     sent = 0.0
     for tensor in *work.blocks, work.head:
-        needed = tensor.in_use(mesh) * (spec.depth if tensor.stacked else 1)
+        needed = tensor.in_use(mesh) * tensor.blocks
         missing = max(needed - tensor.at_rest(mesh), 0)
         if tensor is work.head and split.spread_head:
             missing = tensor.at_rest(mesh)
-        sent += missing * work.itemsize * (min(passes, 2) if tensor.stacked else 1)
+        sent += (
+            missing
+            * min(work.itemsize, tensor.itemsize)
+            * (min(passes, 2) if tensor.stacked else 1)
+        )
         if work.learns(tensor):
             sent += 4 * (missing + 2 * tensor.at_rest(mesh) * (1 - 1 / mesh.data))
     sent += (split.pooled - 1) * split.tokens * spec.width * (work.itemsize + 8 * (passes > 1))
     # Each block sums its output over `tensor` twice, and a sum sends everything twice.
     values = passes * 4 * spec.width * (1 - 1 / mesh.tensor)
+    values += passes * 2 * spec.width * (split.pooled_for_experts(spec) - 1)
     if (ring := mesh.size(mesh.ring(spec.kv_heads))) > 1:
         keys, queries = (n * spec.head_dim / mesh.tensor for n in (spec.kv_heads, spec.heads))
         values += (passes + 2 * (passes > 1)) * 2 * keys * ring + passes * 2 * (queries + keys)

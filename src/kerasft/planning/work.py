@@ -6,7 +6,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kerasft.distribution.rules import MeshShape
-from kerasft.layers.spec import Spec
+from kerasft.layers.spec import Spec, layer_of
+from kerasft.ops.quantization import Scheme, bytes_per_value
+
+
+def is_quantized(key: str) -> bool:
+    """Whether a quantized model holds this weight as codes."""
+    return key.endswith("/kernel") and not key.endswith("/router/kernel")
 
 
 @dataclass(frozen=True)
@@ -16,7 +22,8 @@ class Tensor:
     key: str
     axes: tuple[str, ...]
     shape: tuple[int, ...]
-    itemsize: int
+    # Bytes for each value, with its share of any scales.
+    itemsize: float
     trains: bool
     # How many pieces a user's own layout cuts it into.
     pieces: int | None = None
@@ -29,6 +36,19 @@ class Tensor:
     def stacked(self) -> bool:
         return self.axes[0] == "layers"
 
+    @property
+    def blocks(self) -> int:
+        return self.shape[0] if self.stacked else 1
+
+    @property
+    def is_experts(self) -> bool:
+        return "experts" in self.axes
+
+    def quantized(self, scheme: Scheme | None) -> "Tensor":
+        if scheme is None or not is_quantized(self.key):
+            return self
+        return replace(self, itemsize=bytes_per_value(scheme, self.shape[-2]), trains=False)
+
     @functools.lru_cache(maxsize=4096)  # noqa: B019 (a few small values, asked for very often)
     def at_rest(self, mesh: MeshShape) -> int:
         """The values that one device stores."""
@@ -37,12 +57,16 @@ class Tensor:
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def in_use(self, mesh: MeshShape) -> int:
         """The values that one device gathers at a time: for a stacked weight, one block's."""
-        blocks = self.shape[0] if self.stacked else 1
-        return self.size // blocks // mesh.pieces(mesh.in_use(self.axes, self.shape))
+        return self.size // self.blocks // mesh.pieces(mesh.in_use(self.axes, self.shape))
 
 
 def head_key(spec: Spec) -> str:
     return "token_embedding/table" if spec.tied_head else "head/table"
+
+
+def active_share(spec: Spec, tensor: Tensor) -> float:
+    """How much of a weight each token meets."""
+    return spec.mixture.share if spec.mixture and tensor.is_experts else 1
 
 
 @dataclass(frozen=True)
@@ -82,19 +106,25 @@ class Work:
 
     def in_bfloat16(self) -> "Work":
         """As `--dtype bfloat16` has it: the weights that train stay float32."""
-        tensors = (t if t.trains else replace(t, itemsize=2) for t in self.tensors)
+        tensors = (t if t.trains else replace(t, itemsize=min(t.itemsize, 2)) for t in self.tensors)
         return replace(self, tensors=tuple(tensors), compute_dtype="bfloat16")
 
-    def with_lora(self, rank: int, paths: Collection[str] | None = None) -> "Work":
-        """Freezes the weights, and adapts the projections at `paths`, or else all of them."""
-        tensors = [replace(tensor, trains=False) for tensor in self.tensors]
+    def quantized(self, scheme: Scheme | None) -> "Work":
+        return replace(self, tensors=tuple(tensor.quantized(scheme) for tensor in self.tensors))
+
+    def with_lora(
+        self, rank: int, adapted: Collection[str] | None = None, saved: Collection[str] = ()
+    ) -> "Work":
+        """Adapts the layers at those paths, or else all; only the `saved` ones still train."""
+        tensors = [replace(t, trains=layer_of(t.key)[0] in saved) for t in self.tensors]
         for kernel in self.tensors:
             path, _, name = kernel.key.rpartition("/")
-            if name == "kernel" and (paths is None or path in paths):
-                for factor, side in ("lora_a", 2), ("lora_b", 1):
-                    axes = (*kernel.axes[:side], "rank", *kernel.axes[side + 1 :])
-                    shape = (*kernel.shape[:side], rank, *kernel.shape[side + 1 :])
-                    tensors.append(Tensor(f"{path}/{factor}", axes, shape, 4, trains=True))
+            named = adapted is None or layer_of(kernel.key)[0] in adapted
+            if name == "kernel" and named:
+                for factor, side in ("lora_a", -1), ("lora_b", -2):
+                    axes, shape = list(kernel.axes), list(kernel.shape)
+                    axes[side], shape[side] = "rank", rank
+                    tensors.append(Tensor(f"{path}/{factor}", tuple(axes), tuple(shape), 4, True))
         return replace(self, tensors=tuple(tensors))
 
 
@@ -121,3 +151,8 @@ class Split:
     def pooled(self) -> int:
         """How many devices' tokens the loss takes together."""
         return self.mesh.shards("stored_embed") if self.spread_head else 1
+
+    def pooled_for_experts(self, spec: Spec) -> int:
+        """How many devices' tokens each device's experts choose from."""
+        homes = self.mesh.shards("experts")
+        return homes if spec.mixture and spec.mixture.experts % homes == 0 else 1

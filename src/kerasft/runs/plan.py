@@ -7,11 +7,15 @@ import keras
 from kerasft.data.dataset import Dataset
 from kerasft.distribution import mesh
 from kerasft.distribution.rules import mesh_shape
+from kerasft.families import adapting
+from kerasft.formats import peft
 from kerasft.formats.preset import Preset
-from kerasft.models import budget, placement
+from kerasft.layers.spec import Lora, layer_of
+from kerasft.models import arguments, budget, placement
 from kerasft.planning import machine, search
 from kerasft.planning.hardware import Hardware
-from kerasft.planning.work import Work
+from kerasft.planning.work import Work, is_quantized
+from kerasft.runs import preparation
 from kerasft.runs.settings import Settings
 
 
@@ -37,14 +41,23 @@ def work_for(
         mesh=mesh_shape(hardware.devices, **settings.mesh) if settings.mesh else None,
         gradient_checkpointing=settings.gradient_checkpointing,
     )
-    if settings.lora_r:
-        targets = settings.lora_target_modules or "all-linear"
-        lora = preset.family.lora(settings.lora_r, None, 0, targets)
-        work = work.with_lora(lora.rank, preset.family.lora_paths(lora.target_modules))
-    elif preset.adapter_config:
-        # Its targets are known only from its tensors, so this counts them all.
-        work = work.with_lora(preset.adapter_config.get("r", 8))
+    if lora := preparation.new_lora(settings, preset) or _loaded_lora(preset):
+        layers = {layer_of(tensor.key)[0] for tensor in work.tensors}
+        saved = adapting.saved_layers(preset.family, lora, layers)
+        work = work.with_lora(lora.rank, adapting.adapted_layers(preset.family, lora), saved)
+    if name := preparation.quantization(settings, preset):
+        whole = (t.key for t in work.tensors if lora and t.trains and is_quantized(t.key))
+        adapting.require_floats(preset.family, whole)
+        work = work.quantized(arguments.scheme(name))
     return work.in_bfloat16() if (settings.dtype or default_dtype(hardware)) == "bfloat16" else work
+
+
+def _loaded_lora(preset: Preset) -> Lora | None:
+    """An adapter's targets are known only from its tensors, so this counts them all."""
+    if not (config := preset.adapter_config):
+        return None
+    saved = peft.saved_modules(config)
+    return adapting.new_lora(preset.family, config.get("r", 8), modules_to_save=saved)
 
 
 def arrange(settings: Settings, preset: Preset, data: Dataset, training: bool) -> search.Plan:

@@ -8,9 +8,14 @@ from kerasft.data import defaults, loading
 from kerasft.data.dataset import Batching, Dataset, split
 from kerasft.data.reading import Options
 from kerasft.data.sources import locating
+from kerasft.errors import InputError
+from kerasft.families import adapting
 from kerasft.files import read_text, require_file
+from kerasft.formats import quantizing
 from kerasft.formats.preset import Preset
-from kerasft.runs.settings import Settings, as_list
+from kerasft.layers.spec import CODES_CANNOT_LEARN, DEFAULT_RANK, Lora
+from kerasft.notices import notify
+from kerasft.runs.settings import LORA_OPTIONS, Settings, as_list, flag, lora_options
 
 if TYPE_CHECKING:
     from kerasft.models.causal_lm import CausalLM
@@ -37,6 +42,41 @@ def open_preset(settings: Settings) -> Preset:
     if settings.add_tokens:
         preset.require_tokenizer().add_tokens(settings.add_tokens)
     return preset
+
+
+def quantization(settings: Settings, preset: Preset) -> str | None:
+    switches = settings.load_in_8bit, settings.load_in_4bit
+    return quantizing.chosen(preset.saved_quantize, None, *switches)
+
+
+def for_training(asked: Settings, preset: Preset) -> Settings:
+    """Checks and fills in what is to be quantized and adapted. What is off is left at `None`."""
+    preset.spec.require_router(asked.router_aux_loss_coef)
+    name, trained = quantization(asked, preset), preset.saved_quantize
+    on_8, on_4 = (
+        name == n or (False if n == trained and not name else None) for n in ("int8", "nf4")
+    )
+    asked = replace(asked, load_in_8bit=on_8, load_in_4bit=on_4)
+    asked = replace(asked, use_rslora=asked.use_rslora or None, use_dora=asked.use_dora or None)
+    if preset.adapter_config:
+        if given := [flag(name) for name in ("lora_r", *LORA_OPTIONS) if getattr(asked, name)]:
+            raise InputError(
+                f"{asked.model} already has an adapter. Drop {' and '.join(given)} to go on "
+                "training it, or merge it first with `kerasft export`."
+            )
+    elif name and not asked.lora_r:
+        asked = replace(asked, lora_r=DEFAULT_RANK)
+        notify(f"{CODES_CANNOT_LEARN} For another, give --lora-r.")
+    if not (lora := new_lora(asked, preset)):
+        return asked
+    return replace(asked, lora_alpha=lora.alpha, lora_target_modules=[*lora.target_modules])
+
+
+def new_lora(settings: Settings, preset: Preset) -> Lora | None:
+    options = lora_options(settings)
+    for token_id in options.pop("trainable_token_indices", ()):
+        preset.spec.require_token(token_id)
+    return adapting.new_lora(preset.family, settings.lora_r, **options) if settings.lora_r else None
 
 
 def load_data(settings: Settings, preset: Preset) -> tuple[Dataset, Dataset | None]:
@@ -89,4 +129,10 @@ def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> 
     if settings.mesh:
         keras.distribution.set_distribution(kerasft.distribute(devices=None, **settings.mesh))
     dtype = dtype or settings.dtype or plan.default_dtype(plan.here(settings))
-    return kerasft.CausalLM.from_preset(preset, dtype=dtype, check_memory=settings.check_memory)
+    return kerasft.CausalLM.from_preset(
+        preset,
+        dtype=dtype,
+        load_in_8bit=settings.load_in_8bit,
+        load_in_4bit=settings.load_in_4bit,
+        check_memory=settings.check_memory,
+    )

@@ -82,6 +82,8 @@ class Settings:
         "optimizer", number(zero=True), "F", "never applied to norms and biases", 0.0)
     max_grad_norm: float = _setting(
         "optimizer", number(zero=True), "F", "clip the gradient to this norm; 0 for never", 1.0)
+    router_aux_loss_coef: float | None = _setting(
+        "optimizer", number(zero=True), "F", "the weight of the experts' balancing loss")
 
     lora_r: int | None = _setting(
         "model", whole(1), "RANK", "train a LoRA adapter; without it, all weights train")
@@ -91,6 +93,18 @@ class Settings:
         "model", number(zero=True, below=1), "F", "dropout on the adapter's input", 0.0)
     lora_target_modules: list[str] | None = _setting(  # noqa: RUF009
         "model", names, "NAME", "projections by transformers' names (default: all-linear)")
+    use_rslora: bool | None = _setting(
+        "model", switch, "", "scale the adapter by alpha over the root of its rank")
+    use_dora: bool | None = _setting(
+        "model", switch, "", "also train the magnitude of each adapted output")
+    lora_modules_to_save: list[str] | None = _setting(  # noqa: RUF009
+        "model", names, "NAME", "layers that train whole beside the adapter, such as lm_head")
+    trainable_token_indices: list[int] | None = _setting(  # noqa: RUF009
+        "model", values.token_ids, "ID", "tokens whose rows train beside the adapter")
+    load_in_8bit: bool | None = _setting(
+        "model", switch, "", "hold the projections as int8 (default: as a run's were in training)")
+    load_in_4bit: bool | None = _setting(
+        "model", switch, "", "hold them as NF4; with either, a LoRA adapter is what trains")
     dtype: str | None = _setting(
         "model", one_of("float32", "bfloat16"), "TYPE",
         "float32 or bfloat16 (default: bfloat16 on a TPU, or a GPU that has it)")
@@ -151,14 +165,27 @@ FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 # These say where a command runs, and are no part of a run. Only `plan` takes `HARDWARE`.
 HOSTS = ("distributed", "coordinator", "num_processes", "process_id")
 HARDWARE = ("hardware", "devices", "device_memory")
+QUANTIZING = ("load_in_8bit", "load_in_4bit")
 # The key of run.yaml that describes the run, and sets nothing.
 RECORD = "record"
 # Two ways to say one thing. A flag for either replaces the config's other.
-_ALTERNATIVES = (("epochs", "max_steps"), ("eval_data", "eval_split", "eval_fraction"))
+_ALTERNATIVES = (("epochs", "max_steps"), ("eval_data", "eval_split", "eval_fraction"), QUANTIZING)
+# From a setting to its argument of `enable_lora`.
+LORA_OPTIONS = {
+    name: name.removeprefix("lora_")
+    for name in FIELDS
+    if name.startswith(("lora_", "use_", "trainable_")) and name != "lora_r"
+}
 
 
 def as_list(sources: str | list[str] | None) -> list[str]:
     return [sources] if isinstance(sources, str) and sources else list(sources or ())
+
+
+def lora_options(settings: Settings) -> dict[str, Any]:
+    """Those that are given, as `enable_lora` takes them."""
+    options = {argument: getattr(settings, name) for name, argument in LORA_OPTIONS.items()}
+    return {argument: value for argument, value in options.items() if value}
 
 
 def flag(name: str) -> str:
@@ -212,10 +239,10 @@ def _check_together(settings: Settings) -> None:
             f"--process-id must be from 0 to {(settings.num_processes or 1) - 1}. "
             f"Received: {settings.process_id}."
         )
-    needs: list[tuple[str, str, object]] = [
-        (name, "--lora-r", settings.lora_r)
-        for name in ("lora_alpha", "lora_dropout", "lora_target_modules")
-    ]
+    if settings.load_in_8bit and settings.load_in_4bit:
+        raise InputError("Give --load-in-8bit or --load-in-4bit, not both.")
+    adapts = settings.lora_r or settings.load_in_8bit or settings.load_in_4bit
+    needs: list[tuple[str, str, object]] = [(name, "--lora-r", adapts) for name in LORA_OPTIONS]
     needs += [
         (
             "eval_steps",

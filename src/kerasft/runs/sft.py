@@ -15,7 +15,7 @@ from kerasft.formats import checkpoints
 from kerasft.notices import count, notify, warn
 from kerasft.runs import launch, preparation
 from kerasft.runs.folder import RunFolder, own_settings
-from kerasft.runs.settings import RECORD, Settings
+from kerasft.runs.settings import RECORD, Settings, lora_options
 
 if TYPE_CHECKING:
     from kerasft.models.causal_lm import CausalLM
@@ -45,6 +45,7 @@ class Run:
         same = revision and self._stored["model"] == asked.model.removeprefix("hf://")
         pinned = replace(asked, model=f"{asked.model.partition('@')[0]}@{revision}")
         self.preset = preset = preparation.open_preset(pinned if same else asked)
+        asked = preparation.for_training(asked, preset)
         if date := self._stored.get(RECORD, {}).get("template_date"):
             preset.require_tokenizer().date = datetime.date.fromisoformat(str(date))
         self.data, self.held_out = preparation.load_data(asked, preset)
@@ -110,19 +111,6 @@ class Run:
             )
         if warmup >= self.steps:
             warn(f"The run has {count(self.steps, 'step')}, so it ends within its warm-up.")
-        if asked.lora_r and self.preset.adapter_config:
-            raise InputError(
-                f"{asked.model} already has an adapter. Drop --lora-r to go on training it, or "
-                "merge it first with `kerasft export`."
-            )
-        if asked.lora_r:
-            targets = asked.lora_target_modules or "all-linear"
-            lora = self.preset.family.lora(
-                asked.lora_r, asked.lora_alpha, asked.lora_dropout, targets
-            )
-            asked = replace(
-                asked, lora_alpha=lora.alpha, lora_target_modules=[*lora.target_modules]
-            )
         template = preparation.template_file(asked)
         return replace(
             asked,
@@ -149,13 +137,7 @@ class Run:
         if settings.add_tokens:
             model.add_tokens(settings.add_tokens)
         if settings.lora_r:
-            model.enable_lora(
-                settings.lora_r,
-                alpha=settings.lora_alpha,
-                dropout=settings.lora_dropout,
-                target_modules=settings.lora_target_modules or (),
-                seed=settings.seed,
-            )
+            model.enable_lora(settings.lora_r, seed=settings.seed, **lora_options(settings))
         return model
 
     def train(self, model: "CausalLM") -> int:
@@ -203,12 +185,17 @@ class Run:
         )
         clip = settings.max_grad_norm or None
         optimizer = AdamW(rate, settings.weight_decay, global_clipnorm=clip)
-        model.compile(optimizer, gradient_checkpointing=settings.gradient_checkpointing)
+        model.compile(
+            optimizer,
+            gradient_checkpointing=settings.gradient_checkpointing,
+            router_aux_loss_coef=settings.router_aux_loss_coef,
+        )
 
     def _announce(self, model: "CausalLM") -> None:
         settings, lora = self.settings, model.backbone.lora
         trainable = sum(math.prod(weight.shape) for weight in model.trainable_weights)
-        how = f"LoRA of rank {lora.rank}, alpha {lora.alpha:g}" if lora else "all weights"
+        how = f"{lora.name} of rank {lora.rank}, alpha {lora.alpha:g}" if lora else "all weights"
+        how += f", on {model.quantization} projections" if model.quantization else ""
         epochs = count(round(self.steps / len(self.data), 2), "epoch")
         notify(
             f"Training {trainable:,} of {model.count_params():,} parameters ({how}) in "

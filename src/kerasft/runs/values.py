@@ -35,6 +35,13 @@ def weights(value: Any) -> list[float]:
         raise ValueError("numbers above 0, one for each source") from None
 
 
+def token_ids(value: Any) -> list[int]:
+    try:
+        return list(map(whole(0), names(value)))
+    except ValueError:
+        raise ValueError("token ids with commas between them") from None
+
+
 def switch(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false")

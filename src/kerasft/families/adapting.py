@@ -1,0 +1,100 @@
+"""Which layers an adapter's names mean, by PEFT's rule: those whose module ends in one."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from kerasft.errors import InputError, suggest
+from kerasft.families.family import Family
+from kerasft.layers.spec import Lora, layer_of
+
+_ROUTER, _EXPERTS = "blocks/router", "blocks/experts/"
+
+
+def new_lora(
+    family: Family,
+    rank: int,
+    *,
+    alpha: float | None = None,
+    dropout: float = 0.0,
+    target_modules: Sequence[str] | str = "all-linear",
+    use_rslora: bool = False,
+    use_dora: bool = False,
+    modules_to_save: Sequence[str] | str = (),
+) -> Lora:
+    targets = _as_tuple(target_modules)
+    if targets == ("all-linear",):
+        targets = _last_names(m for path, m in _projections(family).items() if path != _ROUTER)
+    alpha, saved = 2 * rank if alpha is None else alpha, _as_tuple(modules_to_save)
+    lora = Lora(rank, alpha, dropout, targets, (), bool(use_rslora), bool(use_dora), saved)
+    _check_mixture(family, lora)
+    return lora
+
+
+def adapted_layers(family: Family, lora: Lora) -> set[str]:
+    """A projection that trains whole gets no adapter."""
+    what = f"The LoRA target {{!r}} matches no projection in a {family.model_type} block."
+    found = _matching(_projections(family), lora.target_modules or [""], what)
+    return {path for path in found if not is_named(family.modules[path], lora.modules_to_save)}
+
+
+def saved_layers(family: Family, lora: Lora, layers: Collection[str]) -> set[str]:
+    """Those of the model's `layers` that train whole. A tied head is the embedding."""
+    paths = (path for path in (*layers, "head") if not path.startswith(_EXPERTS))
+    what = "modules_to_save has {!r}, which is no layer that can train whole."
+    found = _matching({p: family.adapter_module(p) for p in paths}, lora.modules_to_save, what)
+    return {path if path in layers else "token_embedding" for path in found}
+
+
+def require_floats(family: Family, quantized_keys: Iterable[str]) -> None:
+    """Takes the keys of the quantized weights that are to train whole, which must be none."""
+    if names := _last_names(family.module(layer_of(key)[0]) for key in quantized_keys):
+        raise InputError(
+            f"modules_to_save has {', '.join(names)}, but quantized codes cannot learn. Make that "
+            "a LoRA target instead, or do not quantize the model."
+        )
+
+
+def _check_mixture(family: Family, lora: Lora) -> None:
+    """PEFT adapts experts and routers as bare parameters, with gate and up as one."""
+    paths = {path for path in adapted_layers(family, lora) if path.startswith((_ROUTER, _EXPERTS))}
+    if len(paths & {f"{_EXPERTS}gate", f"{_EXPERTS}up"}) == 1:
+        gate, up = _last_names(family.modules[_EXPERTS + name] for name in ("gate", "up"))
+        raise InputError(
+            f"PEFT adapts the experts' {gate} and {up} together. Name both or neither."
+        )
+    for name in ("dropout", "use_rslora", "use_dora"):
+        if paths and getattr(lora, name):
+            modules = _projections(family).items()
+            others = _last_names(m for path, m in modules if path.startswith("blocks/attention/"))
+            raise InputError(
+                f"PEFT cannot apply LoRA's {name} to experts or routers. Drop it, or give only "
+                f"these as the target modules: {', '.join(others)}."
+            )
+
+
+def _projections(family: Family) -> dict[str, str]:
+    inside = ("blocks/attention/", "blocks/mlp/", _EXPERTS, _ROUTER)
+    modules = family.modules.items()
+    return {p: module for p, module in modules if p.startswith(inside) and not p.endswith("_norm")}
+
+
+def _matching(modules: Mapping[str, str], names: Sequence[str], complaint: str) -> set[str]:
+    for name in names:
+        if not any(is_named(module, [name]) for module in modules.values()):
+            valid = _last_names(modules.values())
+            raise InputError(
+                f"{complaint.format(name)} The valid names are {', '.join(valid)}."
+                f"{suggest(str(name), valid)}"
+            )
+    return {path for path, module in modules.items() if is_named(module, names)}
+
+
+def is_named(module: str, names: Iterable[str]) -> bool:
+    return f".{module}".endswith(tuple(f".{name}" for name in names))
+
+
+def _last_names(modules: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+
+
+def _as_tuple(names: Sequence[str] | str | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
