@@ -19,7 +19,8 @@ from kerasft.models.arguments import checked_arrays
 from kerasft.models.backbone import Backbone
 from kerasft.models.export import Exporter
 from kerasft.models.generation import Generator, Sampling
-from kerasft.models.prompts import read_prompts, read_stop_ids
+from kerasft.models.prompts import Prompt, read_prompts, read_stop_ids
+from kerasft.models.streaming import Stream
 from kerasft.models.trainer import Trainer
 
 FORMAT_VERSION = 1
@@ -166,6 +167,12 @@ class CausalLM(Trainer):
             new = self._generator([p.ids for p in read], limits, stop_ids, sampling, batch_size)
         replies = [prompt.reply(ids, stop_ids) for prompt, ids in zip(read, new, strict=True)]
         return replies if is_batch else replies[0]
+
+    def _stream(self, prompt: Prompt, limit: int, sampling: Sampling) -> Stream:
+        """The reply that `generate` gives to one prompt of text, as it is decoded."""
+        stop_ids = self._exporter().stop_ids()
+        tokens = self._generator.stream(prompt.ids, limit, stop_ids, sampling)
+        return Stream(prompt, tokens, stop_ids)
 
     def export_to_transformers(
         self, path: str | os.PathLike[str], *, merge: bool = True, dtype: str | None = None

@@ -1,8 +1,8 @@
-"""Batched decoding with a key and value cache, from token ids to token ids."""
+"""Decoding with a key and value cache, from token ids to token ids: in batches, or one by one."""
 
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -57,6 +57,8 @@ class Generator:
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone
         self._run = jax.jit(functools.partial(_generate, backbone), static_argnames="room")
+        self._begin = jax.jit(functools.partial(_begin, backbone), static_argnames="room")
+        self._advance = jax.jit(functools.partial(_advance, backbone), donate_argnames="state")
 
     def __call__(
         self,
@@ -67,14 +69,9 @@ class Generator:
         batch_size: int,
     ) -> list[list[int]]:
         """The new tokens for each prompt, with the stop token if one was reached."""
-        seed = hosts.gather(secrets.randbits(31) if sampling.seed is None else sampling.seed)[0]
+        seed = _seed(sampling)
         decode = functools.partial(self._decode, stop_ids, sampling, batch_size)
-        # Past this length every position is encoded anew, so the cache must be filled again.
-        edge = self._backbone.spec.long_after
-        first = [
-            min(limit, edge + 1 - len(prompt)) if len(prompt) <= edge else limit
-            for prompt, limit in zip(prompts, limits, strict=True)
-        ]
+        first = [self._first_limit(*pair) for pair in zip(prompts, limits, strict=True)]
         replies = decode(prompts, first, seed)
         if cut := [
             i for i, n in enumerate(first) if n < limits[i] and replies[i][-1] not in stop_ids
@@ -85,6 +82,30 @@ class Generator:
                 replies[index] += rest
         return replies
 
+    def stream(
+        self, prompt: Sequence[int], limit: int, stop_ids: Sequence[int], sampling: Sampling
+    ) -> Iterator[int]:
+        """The tokens that a call gives for this prompt alone, each as soon as it is chosen."""
+        seed, first = _seed(sampling), self._first_limit(prompt, limit)
+        ids = list(prompt)
+        for part, most in enumerate((first, limit - first)):
+            request = self._request(stop_ids, sampling, [ids], [most], seed + part, [0], rows=1)
+            values = self._backbone.values()
+            state = self._begin(values, request, room=_bucket(most, _SHORTEST_BUCKET))
+            for step in range(most):
+                if step:
+                    state = self._advance(values, request, state)
+                ids.append(int(hosts.fetch(state.new)[0, step]))
+                yield ids[-1]
+                if ids[-1] in stop_ids or len(ids) == len(prompt) + limit:
+                    return
+            del state  # Its cache makes way for the next.
+
+    def _first_limit(self, prompt: Sequence[int], limit: int) -> int:
+        # Past this length every position is encoded anew, so the cache must be filled again.
+        edge = self._backbone.spec.long_after
+        return min(limit, edge + 1 - len(prompt)) if len(prompt) <= edge else limit
+
     def _decode(
         self,
         stop_ids: Sequence[int],
@@ -94,33 +115,50 @@ class Generator:
         limits: Sequence[int],
         seed: int,
     ) -> list[list[int]]:
-        vocabulary = self._backbone.spec.vocabulary_size
-        settings = sampling.temperature, sampling.top_k or vocabulary, sampling.top_p
         hosts.require_same({"the prompts' checksum": hash(tuple(map(tuple, prompts)))})
         rows = min(batch_size, _bucket(len(prompts), 1))
         by_length = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
         replies: list[list[int]] = [[] for _ in prompts]
         for start in range(0, len(prompts), rows):
             chosen = by_length[start : start + rows]
-            length = _bucket(len(prompts[chosen[0]]), _SHORTEST_BUCKET)
-            token_ids, mask = np.zeros((rows, length), np.int32), np.zeros((rows, length), bool)
-            for row, index in enumerate(chosen):
-                token_ids[row, -len(prompts[index]) :] = prompts[index]
-                mask[row, -len(prompts[index]) :] = True
-            spare = [0] * (rows - len(chosen))
-            request = _Request(
-                jnp.asarray(token_ids),
-                jnp.asarray(mask),
-                jnp.array([limits[index] for index in chosen] + spare),
-                _keys(seed, jnp.array(chosen + spare)),
-                jnp.asarray(np.isin(np.arange(vocabulary), stop_ids)),
-                jax.tree.map(np.float32, settings) if sampling.temperature else None,
-            )
+            request = self._request(stop_ids, sampling, prompts, limits, seed, chosen, rows)
             room = _bucket(max(limits), _SHORTEST_BUCKET)
             new, counts = map(hosts.fetch, self._run(self._backbone.values(), request, room=room))
             for row, index in enumerate(chosen):
                 replies[index] = new[row, : counts[row]].tolist()
         return replies
+
+    def _request(
+        self,
+        stop_ids: Sequence[int],
+        sampling: Sampling,
+        prompts: Sequence[Sequence[int]],
+        limits: Sequence[int],
+        seed: int,
+        chosen: list[int],
+        rows: int,
+    ) -> _Request:
+        """`chosen` indexes the prompts of one batch, longest first."""
+        vocabulary = self._backbone.spec.vocabulary_size
+        settings = sampling.temperature, sampling.top_k or vocabulary, sampling.top_p
+        length = _bucket(len(prompts[chosen[0]]), _SHORTEST_BUCKET)
+        token_ids, mask = np.zeros((rows, length), np.int32), np.zeros((rows, length), bool)
+        for row, index in enumerate(chosen):
+            token_ids[row, -len(prompts[index]) :] = prompts[index]
+            mask[row, -len(prompts[index]) :] = True
+        spare = [0] * (rows - len(chosen))
+        return _Request(
+            jnp.asarray(token_ids),
+            jnp.asarray(mask),
+            jnp.array([limits[index] for index in chosen] + spare),
+            _keys(seed, jnp.array(chosen + spare)),
+            jnp.asarray(np.isin(np.arange(vocabulary), stop_ids)),
+            jax.tree.map(np.float32, settings) if sampling.temperature else None,
+        )
+
+
+def _seed(sampling: Sampling) -> int:
+    return hosts.gather(secrets.randbits(31) if sampling.seed is None else sampling.seed)[0]
 
 
 def _bucket(size: int, smallest: int) -> int:
@@ -134,7 +172,6 @@ def _keys(seed: int, indices: Array) -> Array:
 
 class _State(NamedTuple):
     step: Array
-    hidden: Array  # [rows, width], of the latest token
     cache: Cache
     new: Array  # [rows, room]
     counts: Array
@@ -144,44 +181,56 @@ class _State(NamedTuple):
 def _generate(
     backbone: Backbone, values: Values, request: _Request, room: int
 ) -> tuple[Array, Array]:
+    first = _begin(backbone, values, request, room)
+    advance = functools.partial(_advance, backbone, values, request)
+    last = lax.while_loop(lambda state: state.live.any(), advance, first)
+    return last.new, last.counts
+
+
+def _begin(backbone: Backbone, values: Values, request: _Request, room: int) -> _State:
+    """Reads the prompts, and chooses the first token of each reply."""
     scope, (rows, length) = backbone.scope(values), request.token_ids.shape
-    lengths, spec = request.padding_mask.sum(1), backbone.spec
+    new, counts = jnp.zeros((rows, room), jnp.int32), jnp.zeros(rows, jnp.int32)
+    with backbone.precision():
+        hidden, cache = _prefill(backbone, scope, request, length + room)
+        logits = backbone.logits(scope, hidden)
+    return _choose(logits, request, _State(jnp.array(0), cache, new, counts, request.limits > 0))
+
+
+def _advance(backbone: Backbone, values: Values, request: _Request, state: _State) -> _State:
+    """Reads the latest token of each reply, and chooses the next."""
+    scope, spec = backbone.scope(values), backbone.spec
+    length, room = request.token_ids.shape[1], state.new.shape[1]
+    lengths = request.padding_mask.sum(1)
     windows = jnp.array([window or length + room for window in spec.windows])
+    slot, slots = length + state.step, jnp.arange(length + room)
+    visible = (slots >= length - lengths[:, None]) & (slots <= slot)
 
-    def choose(state: _State) -> _State:
-        logits = backbone.logits(scope, state.hidden)
-        if request.settings is None:
-            token = logits.argmax(-1)
-        else:
-            keys = jax.vmap(jax.random.fold_in, (0, None))(request.keys, state.step)
-            token = sample(keys, logits, *request.settings)
-        counts = state.counts + state.live
-        live = state.live & ~request.is_stop[token] & (counts < request.limits)
-        return state._replace(new=state.new.at[:, state.step].set(token), counts=counts, live=live)
+    def attend(cache: Cache, index: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:
+        cache = _write(cache, index, slot, k, v)
+        seen = visible & (slots > slot - windows[index]) if any(spec.windows) else visible
+        return cache, attend_to_cache(q, cache[0][index], cache[1][index], seen, spec.score_cap)
 
-    def advance(state: _State) -> _State:
-        slot, slots = length + state.step, jnp.arange(length + room)
-        visible = (slots >= length - lengths[:, None]) & (slots <= slot)
-
-        def attend(cache: Cache, index: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:
-            cache = _write(cache, index, slot, k, v)
-            seen = visible & (slots > slot - windows[index]) if any(spec.windows) else visible
-            return cache, attend_to_cache(q, cache[0][index], cache[1][index], seen, spec.score_cap)
-
-        # A finished row idles at position 0, which every model has.
-        positions = jnp.where(state.live, lengths + state.step, 0)[:, None]
-        token = state.new[:, state.step, None]
+    # A finished row idles at position 0, which every model has.
+    positions = jnp.where(state.live, lengths + state.step, 0)[:, None]
+    token = state.new[:, state.step, None]
+    with backbone.precision():
         hidden, cache = backbone.decode(
             scope, token, positions, lengths[:, None], attend, state.cache
         )
-        return choose(state._replace(step=state.step + 1, hidden=hidden[:, 0], cache=cache))
+        logits = backbone.logits(scope, hidden[:, 0])
+    return _choose(logits, request, state._replace(step=state.step + 1, cache=cache))
 
-    with backbone.precision():
-        hidden, cache = _prefill(backbone, scope, request, length + room)
-        new, counts = jnp.zeros((rows, room), jnp.int32), jnp.zeros(rows, jnp.int32)
-        first = choose(_State(jnp.array(0), hidden, cache, new, counts, request.limits > 0))
-        last = lax.while_loop(lambda state: state.live.any(), advance, first)
-    return last.new, last.counts
+
+def _choose(logits: Array, request: _Request, state: _State) -> _State:
+    if request.settings is None:
+        token = logits.argmax(-1)
+    else:
+        keys = jax.vmap(jax.random.fold_in, (0, None))(request.keys, state.step)
+        token = sample(keys, logits, *request.settings)
+    counts = state.counts + state.live
+    live = state.live & ~request.is_stop[token] & (counts < request.limits)
+    return state._replace(new=state.new.at[:, state.step].set(token), counts=counts, live=live)
 
 
 def _prefill(
