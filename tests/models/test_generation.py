@@ -1,3 +1,4 @@
+import jax
 import keras
 import numpy as np
 import pytest
@@ -49,6 +50,45 @@ def test_sampling_follows_the_seed_and_not_the_batch_size(model):
     assert draw(seed=1) == draw(seed=1, batch_size=1) != draw(seed=2)
     assert draw() != draw()
     assert draw(top_k=1) == model.generate(PROMPTS[::2], max_new_tokens=8)
+
+
+def streamed(model, prompt, limit, stop_ids=(), **sampling):
+    return list(model._generator.stream(prompt, limit, stop_ids, generation.Sampling(**sampling)))
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_k": 20, "seed": 3}])
+def test_a_stream_has_the_tokens_of_generate(family, sampling):
+    model = kerasft.CausalLM.from_preset(family)
+    whole = model.generate(PROMPTS[0], max_new_tokens=10, stop_token_ids=None, **sampling)
+    assert streamed(model, PROMPTS[0], 10, **sampling) == whole
+    assert (
+        streamed(model, PROMPTS[0], 10, whole[4:5], **sampling)
+        == whole[: whole.index(whole[4]) + 1]
+    )
+
+
+def test_a_stream_fills_its_cache_again_where_longrope_changes(tmp_path):
+    rope = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    folder = tiny.write_llama(tmp_path, rope_scaling=rope, original_max_position_embeddings=24)
+    model, sampling = kerasft.CausalLM.from_preset(folder), {"temperature": 1.0, "seed": 1}
+    for limit in (5, 6, 12):
+        whole = model.generate(PROMPTS[2], max_new_tokens=limit, stop_token_ids=None, **sampling)
+        assert streamed(model, PROMPTS[2], limit, **sampling) == whole
+
+
+@pytest.mark.parametrize("mesh", [None, {"tensor": 2}], ids=["one-device", "eight"])
+def test_later_streams_compile_nothing(llama, mesh, caplog):
+    if mesh:
+        keras.distribution.set_distribution(kerasft.distribute(**mesh))
+    model = kerasft.CausalLM.from_preset(llama)
+    whole = model.generate(PROMPTS[2], max_new_tokens=9, stop_token_ids=None)
+    with jax.log_compiles():
+        streamed(model, PROMPTS[0], 4)
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        assert streamed(model, PROMPTS[2], 9) == whole
+        streamed(model, [5] * 64, 64)
+    assert "Compiling" not in caplog.text
 
 
 def test_a_string_is_a_users_turn(model):
