@@ -32,6 +32,7 @@ class Case(NamedTuple):
     length: int
     mesh: str
     gradient_checkpointing: bool
+    quantize: str | None = None
 
 
 CASES = [
@@ -51,6 +52,12 @@ CASES = [
     Case("Gemma-2-2B", None, "bfloat16", 2, 8192, "fsdp=2,tensor=2,sequence=2", True),
     Case("Phi-3-mini", 16, "float32", 8, 4096, "fsdp=4,tensor=2", False),
     Case("Falcon-7B", 16, "bfloat16", 8, 2048, "fsdp=8", False),
+    Case("SmolLM2-135M", 16, "float32", 8, 640, "fsdp=1", True, "int8"),
+    Case("Gemma-7B", 16, "bfloat16", 8, 2048, "fsdp=8", True, "int8"),
+    Case("Llama-3-70B", 16, "float32", 4, 2048, "fsdp=4,tensor=2", True, "nf4"),
+    Case("Mixtral-8x7B", 16, "float32", 8, 2048, "fsdp=8", True, "nf4"),
+    Case("Mixtral-8x7B", None, "float32", 4, 4096, "fsdp=4,tensor=2", False),
+    Case("Qwen3-30B-A3B", 4, "bfloat16", 8, 4096, "fsdp=8", True, "int8"),
 ]
 
 
@@ -73,11 +80,11 @@ def compare(case: Case) -> tuple[int, int]:
     """The planned and the compiled bytes per device."""
     count = 1 if case.mesh == "fsdp=1" else 8
     devices = cpus(count)
-    flags = {
-        name: value for name, value in case._asdict().items() if name not in ("model", "length")
-    }
-    plan = plan_for(case.model, devices, case.length, **flags)
-    compiled = shapes.traced_step(shapes.CONFIGS[case.model], plan).lower().compile()
+    flags = case._asdict() | {"load_in_8bit": case.quantize == "int8"}
+    flags["load_in_4bit"] = flags.pop("quantize") == "nf4"
+    plan = plan_for(devices=devices, **flags)
+    traced = shapes.traced_step(shapes.CONFIGS[case.model], plan, quantize=case.quantize)
+    compiled = traced.lower().compile()
     return plan.memory.total, shapes.compiled_bytes(compiled)
 
 
@@ -97,7 +104,8 @@ def main() -> None:
     for case in CASES:
         planned, compiled = compare(case)
         cells = (
-            *(case.model, f"LoRA {case.lora_r}" if case.lora_r else "all", case.dtype),
+            *(case.model, f"LoRA {case.lora_r}" if case.lora_r else "all"),
+            ", ".join(filter(None, (case.dtype, case.quantize))),
             *(f"{case.batch_size} x {case.length:,}", case.mesh),
             "yes" if case.gradient_checkpointing else "no",
             *(f"{size / 2**30:.2f}" for size in (planned, compiled)),

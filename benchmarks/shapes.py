@@ -14,6 +14,7 @@ from kerasft.models.backbone import Backbone
 from kerasft.models.origin import Origin
 from kerasft.models.step_function import StepFunction
 from kerasft.ops.attention import choice
+from kerasft.ops.quantization import SCHEMES
 from kerasft.planning.search import Plan
 
 
@@ -37,15 +38,20 @@ CONFIGS = {
     "Llama-3.2-1B": _llama(128256, 2048, 8192, 16, 32, 8) | _TIED,
     "Llama-2-7B": _llama(32000, 4096, 11008, 32, 32, 32),
     "Llama-3-8B": _llama(128256, 4096, 14336, 32, 32, 8),
-    # These three are their families' default sizes.
+    # These five are their families' default sizes.
+    "Gemma-7B": {"model_type": "gemma"},
+    "Mixtral-8x7B": {"model_type": "mixtral"},
     "Gemma-2-2B": {"model_type": "gemma2"},
     "Phi-3-mini": {"model_type": "phi3"},
     "Falcon-7B": {"model_type": "falcon"},
+    "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128},
     "Llama-3-70B": _llama(128256, 8192, 28672, 80, 64, 8),
 }
 
 
-def traced_step(config: dict[str, Any], plan: Plan, fused: bool = False) -> jax.stages.Traced:
+def traced_step(
+    config: dict[str, Any], plan: Plan, fused: bool = False, quantize: str | None = None
+) -> jax.stages.Traced:
     """The step that `fit` would run for a plan, on simulated devices, with AdamW and clipping."""
     work, shape = plan.work, plan.split.mesh
     distribution = mesh.distribute(**shape._asdict(), devices=jax.devices()[: shape.size()])
@@ -54,7 +60,7 @@ def traced_step(config: dict[str, Any], plan: Plan, fused: bool = False) -> jax.
     built = []
 
     def build() -> None:
-        built.append(backbone := Backbone(config, dtype, plan.hardware))
+        built.append(backbone := Backbone(config, dtype, plan.hardware, SCHEMES.get(quantize)))
         if work.has_lora:
             backbone.enable_lora(next(t.shape[-1] for t in work.tensors if t.axes[-1] == "rank"))
 

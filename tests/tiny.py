@@ -74,10 +74,21 @@ def write_llama(folder, **changes):
     if not config["tie_word_embeddings"]:
         shapes["lm_head"] = (VOCABULARY, 48)
     block = {"input_layernorm": (48,), "post_attention_layernorm": (48,)}
-    block |= {f"self_attn.{n}_proj": (48 if n in "qo" else 16, 48) for n in "qkvo"}
-    block |= {"mlp.gate_proj": (64, 48), "mlp.up_proj": (64, 48), "mlp.down_proj": (48, 64)}
+    keys, inner = 8 * config["num_key_value_heads"], config["intermediate_size"]
+    block |= {f"self_attn.{n}_proj": (48 if n in "qo" else keys, 48) for n in "qkvo"}
+    mlp = (inner, 48), (inner, 48), (48, inner)
+    if experts := config.get("num_local_experts"):
+        block["block_sparse_moe.gate"] = (experts, 48)
+        for expert, (n, shape) in itertools.product(range(experts), zip("132", mlp, strict=True)):
+            block[f"block_sparse_moe.experts.{expert}.w{n}"] = shape
+    else:
+        block |= zip(("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"), mlp, strict=True)
     shapes |= {f"model.layers.{i}.{name}": shape for i in (0, 1) for name, shape in block.items()}
     return _write(folder, config, {f"{name}.weight": s for name, s in shapes.items()}, CHATML)
+
+
+def write_mixtral(folder, experts=4, **changes):
+    return write_llama(folder, model_type="mixtral", num_local_experts=experts, **changes)
 
 
 def write_gpt2(folder, **changes):

@@ -9,7 +9,7 @@ LLAMA, GPT2 = {"model_type": "llama"}, {"model_type": "gpt2"}
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        ({"model_type": "mamba"}, "'mamba'.*gpt2, llama"),
+        ({"model_type": "mamba"}, "'mamba'.*gpt2, .*llama"),
         (
             LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 2}},
             'rope_scaling.type = "dynamic"',

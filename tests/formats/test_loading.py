@@ -1,10 +1,14 @@
 import shutil
+import sys
+import tempfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import kerasft
+from benchmarks import loading
 from tests import tiny
 
 NAME = "model.layers.1.mlp.up_proj.weight"
@@ -120,3 +124,13 @@ def test_an_adapter_option_that_is_not_implemented_is_refused_by_name(llama, tmp
     tiny.edit_json(tmp_path / "adapter_config.json", **option)
     with pytest.raises(kerasft.InputError, match=f"has {next(iter(option))} = "):
         load(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_a_billion_parameters_load_in_8_bits_with_little_memory_to_spare():
+    with tempfile.TemporaryDirectory() as scratch:
+        loading.write_checkpoint(Path(scratch))
+        size, peak = loading.measure(Path(scratch), quantize="int8")
+    assert size < 1.9
+    assert peak < size + 1.5

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 
@@ -26,3 +27,11 @@ def test_norms_and_biases_are_not_decayed(gpt2):
     for weight in weights:
         kept = 0.5 if weight.name in ("kernel", "table") else 1
         np.testing.assert_allclose(weight.numpy(), before[weight.path] * kept, err_msg=weight.path)
+
+
+def test_epsilon_is_added_after_the_bias_is_corrected():
+    weight, optimizer = keras.Variable(np.zeros(2, "float32")), kerasft.optimizers.AdamW(1.0)
+    for step in 1, 2:
+        optimizer.apply([np.array([1e-8, 1.0], "float32")], [weight])
+        np.testing.assert_allclose(weight.numpy(), [-0.5 * step, -step], rtol=1e-4)
+    assert optimizer.get_config()["epsilon"] == 1e-8

@@ -17,6 +17,7 @@ from tests.parity import peers
 
 IDS = tiny.token_ids(2, 150)
 MIXTURES = ("mixtral", "qwen3_moe")
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 def test_every_family_is_covered():
@@ -53,7 +54,7 @@ TARGETS += [(name, "all-linear") for name in FAMILIES if name not in ("llama", "
 def test_adapters_pass_to_and_from_peft(name, targets, tmp_path):
     folder = peers.write(name, tmp_path / "base")
     # PEFT's own adapters of experts join gate and up, and are refused.
-    fewer = ["q_proj", "o_proj"] if name in MIXTURES else targets
+    fewer = ATTENTION if name in MIXTURES else targets
     config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=fewer, init_lora_weights=False)
     theirs = peft.get_peft_model(peers.load(folder), config)
     theirs.save_pretrained(tmp_path / "theirs")
@@ -83,7 +84,7 @@ def test_ten_adamw_steps_give_pytorchs_losses(name, lora, tmp_path):
     folder = peers.write(name, tmp_path / "base")
     model, peer = kerasft.CausalLM.from_preset(folder), peers.load(folder)
     if lora:
-        model.enable_lora(4, target_modules="q_proj" if name in MIXTURES else "all-linear")
+        model.enable_lora(4, target_modules=ATTENTION if name in MIXTURES else "all-linear")
         model.export_to_peft(tmp_path / "start")
         peer = peft.PeftModel.from_pretrained(peer, tmp_path / "start", is_trainable=True)
     options = {"batch_size": 2, "gradient_accumulation_steps": 2, "max_length": 128}
@@ -114,7 +115,7 @@ def test_ten_adamw_steps_give_pytorchs_losses(name, lora, tmp_path):
         optimizer.zero_grad()
         theirs.append(loss.item())
     assert theirs[-1] < theirs[0] - 0.2
-    peers.assert_close(ours, theirs, 1e-3)
+    peers.assert_close(ours, theirs, 1e-4)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

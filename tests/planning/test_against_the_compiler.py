@@ -71,3 +71,18 @@ def test_doubling_the_length_at_most_doubles_the_temporaries(mesh):
         for length in (32768, 65536)
     )
     assert 1.5 * short < long <= 2.2 * short
+
+
+def test_gemma_7b_in_8_bits_fits_a_v3_8_and_lowers_for_it():
+    target = hardware.named("tpu-v3-8", None, None)
+    plan = memory.plan_for("Gemma-7B", target, 2048, batch_size=8, lora_r=16, load_in_8bit=True)
+    assert plan.fits
+    assert plan.memory.weights * plan.split.mesh.size() / plan.split.mesh.data < 9.1 * 2**30
+    traced = shapes.traced_step(shapes.CONFIGS["Gemma-7B"], plan, quantize="int8")
+    assert "tensor<28x3072x24576xi8>" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_experts_stay_where_they_are():
+    text = compiled("Mixtral-8x7B", 256, batch_size=8, mesh="fsdp=8", lora_r=2).as_text()
+    gathers = re.findall(r"= f32\[([\d,]+)\]\S* all-gather\(", text)
+    assert 0 < max(math.prod(map(int, shape.split(","))) for shape in gathers) <= 32000 * 4096

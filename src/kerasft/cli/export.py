@@ -6,10 +6,12 @@ from pathlib import Path
 from kerasft.cli.parsing import add_settings, settings_from
 from kerasft.errors import InputError
 from kerasft.files import require_empty
+from kerasft.runs.settings import QUANTIZING
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, ("model", "output_dir", "chat_template", "check_memory"), config=False)
+    names = ("model", "output_dir", "chat_template", *QUANTIZING, "check_memory")
+    add_settings(parser, names, config=False)
     parser.add_argument(
         "--format",
         choices=("transformers", "peft"),

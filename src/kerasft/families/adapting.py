@@ -33,12 +33,14 @@ def adapted_layers(family: Family, lora: Lora) -> set[str]:
     """A projection that trains whole gets no adapter."""
     what = f"The LoRA target {{!r}} matches no projection in a {family.model_type} block."
     found = _matching(_projections(family), lora.target_modules or [""], what)
-    return {path for path in found if not is_named(family.modules[path], lora.modules_to_save)}
+    if found := {p for p in found if not is_named(family.modules[p], lora.modules_to_save)}:
+        return found
+    raise InputError("Every LoRA target is in modules_to_save too. Leave one to be adapted.")
 
 
 def saved_layers(family: Family, lora: Lora, layers: Collection[str]) -> set[str]:
     """Those of the model's `layers` that train whole. A tied head is the embedding."""
-    paths = (path for path in (*layers, "head") if not path.startswith(_EXPERTS))
+    paths = (path for path in (*layers, "head") if not path.startswith((_ROUTER, _EXPERTS)))
     what = "modules_to_save has {!r}, which is no layer that can train whole."
     found = _matching({p: family.adapter_module(p) for p in paths}, lora.modules_to_save, what)
     return {path if path in layers else "token_embedding" for path in found}

@@ -22,3 +22,16 @@ class AdamW(keras.optimizers.AdamW):
     ) -> None:
         super().__init__(learning_rate, weight_decay=weight_decay, epsilon=epsilon, **kwargs)
         self.exclude_from_weight_decay(var_names=["^scale$", "^bias$"])
+
+    def update_step(self, gradient: Any, variable: keras.Variable, learning_rate: Any) -> None:
+        """Keras adds epsilon before it corrects the bias, and PyTorch after.
+
+        Keras's is so 32 times as large at first, which slows the weights with small gradients.
+        """
+        given: Any = self.epsilon
+        steps = keras.ops.cast(self.iterations + 1, "float32")
+        self.epsilon: Any = given * keras.ops.sqrt(1 - self.beta_2**steps)
+        try:
+            super().update_step(gradient, variable, learning_rate)
+        finally:
+            self.epsilon = given

@@ -1,0 +1,84 @@
+import json
+
+import keras
+import numpy as np
+import peft
+import pytest
+import torch
+
+import kerasft
+from tests import tiny
+from tests.parity import peers
+
+EXAMPLES = [tiny.token_ids(4, 70)[row, :n].tolist() for row, n in enumerate((70, 9, 33, 2))]
+NAMES = ["mixtral", "qwen3_moe", "qwen3_moe-alternating"]
+
+
+def one_step(model):
+    """Plain descent at a rate of one, so that each weight moves by its gradient."""
+    model.compile(keras.optimizers.SGD(1.0), router_aux_loss_coef=0.5)
+    rows = [{"input_ids": ids} for ids in EXAMPLES]
+    data = kerasft.load_dataset(rows, model.tokenizer, max_length=96, batch_size=4)
+    return {name: values[0] for name, values in model.fit(data, verbose=0).history.items()}
+
+
+def descend(folder, into):
+    """The same step in transformers, with each example's own router loss."""
+    peer, logs = peers.load(folder), {"loss": 0.0, "aux_loss": 0.0}
+    for ids in EXAMPLES:
+        share, ids = (len(ids) - 1) / sum(len(each) - 1 for each in EXAMPLES), torch.tensor([ids])
+        losses = peer(ids, labels=ids).loss, peer(ids, output_router_logits=True).aux_loss
+        ((losses[0] + 0.5 * losses[1]) * share).backward()
+        logs = {name: logs[name] + x.item() * share for name, x in zip(logs, losses, strict=True)}
+    torch.optim.SGD(peer.parameters(), 1.0).step()
+    peer.save_pretrained(into)
+    return logs
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_router_loss_and_every_gradient_are_transformers(name, tmp_path):
+    model = kerasft.CausalLM.from_preset(folder := peers.write(name, tmp_path / "base"))
+    found, expected = one_step(model), descend(folder, tmp_path / "theirs")
+    assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-5)
+    model.export_to_transformers(tmp_path / "ours")
+    ours, theirs = (tiny.read_tensors(tmp_path / each) for each in ("ours", "theirs"))
+    assert ours.keys() == theirs.keys()
+    for key in ours:
+        np.testing.assert_allclose(ours[key], theirs[key], atol=2e-5, err_msg=key)
+
+
+def test_an_experts_adapter_has_the_gradient_that_its_merged_weight_implies(tmp_path):
+    model = kerasft.CausalLM.from_preset(peers.write("mixtral", tmp_path / "base"))
+    model.enable_lora(2, alpha=6)
+    tiny.stir_adapter(model).export_to_transformers(tmp_path / "merged")
+    descend(tmp_path / "merged", tmp_path / "theirs")
+    layer, name = model.backbone.blocks.experts.up, "model.layers.1.block_sparse_moe.experts.2.w3"
+    before, after = (
+        tiny.read_tensors(tmp_path / n)[f"{name}.weight"] for n in ("merged", "theirs")
+    )
+    a, b, gradient = layer.lora_a.numpy()[1, 2], layer.lora_b.numpy()[1, 2], (before - after).T
+    one_step(model)
+    assert np.abs(gradient).max() > 1e-3
+    peers.assert_close(a - layer.lora_a.numpy()[1, 2], 3 * gradient @ b.T, 1e-5)
+    peers.assert_close(b - layer.lora_b.numpy()[1, 2], 3 * a.T @ gradient, 1e-5)
+
+
+def test_an_adapted_router_passes_to_peft(tmp_path):
+    model = kerasft.CausalLM.from_preset(peers.write("mixtral", tmp_path / "base"))
+    model.enable_lora(2, target_modules=["gate", "w2"])
+    one_step(tiny.stir_adapter(model))
+    model.export_to_peft(tmp_path / "adapter")
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    peers.assert_close(model(EXAMPLES[:1]), peers.logits(theirs, EXAMPLES[:1]), 1e-4)
+    again = kerasft.CausalLM.from_preset(tmp_path / "adapter")
+    peers.assert_close(model(EXAMPLES[:1]), again(EXAMPLES[:1]), 1e-6)
+
+
+def test_pefts_joined_adapter_of_experts_is_refused(tmp_path):
+    base = peers.load(peers.write("mixtral", tmp_path / "base"))
+    peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear")).save_pretrained(
+        tmp_path
+    )
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["target_parameters"]
+    with pytest.raises(kerasft.InputError, match="_pattern|target_parameters"):
+        kerasft.CausalLM.from_preset(tmp_path)

@@ -1,0 +1,53 @@
+import bitsandbytes.functional as bnb
+import jax
+import keras
+import numpy as np
+import pytest
+import torch
+from transformers.pytorch_utils import Conv1D
+
+import kerasft
+from kerasft.families import FAMILIES
+from kerasft.ops.quantization import SCHEMES
+from tests import tiny
+from tests.parity import peers
+
+IDS = tiny.token_ids(2, 40)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nf4_is_that_of_bitsandbytes(seed):
+    stored = np.random.default_rng(seed).standard_t(4, (96, 256)).astype(np.float32)
+    packed, state = bnb.quantize_4bit(torch.tensor(stored), blocksize=64, quant_type="nf4")
+    codes, scales = jax.jit(SCHEMES["nf4"].encode)(stored.T)
+    np.testing.assert_array_equal(codes.T, packed.reshape(96, -1))
+    expected = bnb.dequantize_4bit(packed, state).numpy()
+    np.testing.assert_array_equal(SCHEMES["nf4"].decode(codes, scales, 256).T, expected)
+
+
+def rounded_to_int8(peer):
+    """Every matrix in the blocks but a router's, by the largest magnitude of each output."""
+    for name, module in peer.named_modules():
+        matrices = [p for p in module.parameters(recurse=False) if p.ndim > 1]
+        if any(map(str.isdecimal, name.split("."))) and not name.endswith(".gate"):
+            for matrix in matrices:
+                largest = matrix.data.abs().amax(0 if isinstance(module, Conv1D) else -1, True)
+                matrix.data = (matrix.data * (1 / largest) * 127).round() * largest / 127
+    return peer
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_trains_on_an_int8_base(name, tmp_path):
+    folder = peers.write(name, tmp_path / "base")
+    model = kerasft.CausalLM.from_preset(folder, load_in_8bit=True)
+    peers.assert_close(model(IDS), peers.logits(rounded_to_int8(peers.load(folder)), IDS), 1e-4)
+    model.export_to_transformers(tmp_path / "decoded")
+    floats, losses = kerasft.CausalLM.from_preset(tmp_path / "decoded"), []
+    for each in model, floats:
+        each.enable_lora(4)
+        each.compile(keras.optimizers.SGD(0.1))
+        losses.append(each.fit(IDS, epochs=3, verbose=0).history["loss"])
+    assert losses[0][-1] < losses[0][0] - 0.02
+    peers.assert_close(*losses, 1e-4)
+    model.export_to_transformers(tmp_path / "merged")
+    peers.assert_close(model(IDS), peers.logits(peers.load(tmp_path / "merged"), IDS), 1e-4)
