@@ -6,9 +6,9 @@ import kerasft
 from tests import tiny
 
 
-def history(folder, quantize=None, coefficient=0.5, **batching):
+def history(folder, quantize=None, coefficient=0.5, rate=0.2, **batching):
     model = kerasft.CausalLM.from_preset(folder, quantize=quantize)
-    model.compile(keras.optimizers.SGD(0.2), router_aux_loss_coef=coefficient)
+    model.compile(keras.optimizers.SGD(rate), router_aux_loss_coef=coefficient)
     data = kerasft.load_dataset(tiny.pairs(6), model.tokenizer, batch_size=8, **batching)
     found = model.fit(data, epochs=3, verbose=0).history
     return model, np.array([found["loss"], found["aux_loss"]])
@@ -37,8 +37,8 @@ def test_sharded_experts_learn_what_one_device_does_unpacked(experts, mesh, quan
 
 
 def test_the_router_loss_spreads_the_tokens_and_is_not_in_the_loss(tmp_path):
-    folder = tiny.write_mixtral(tmp_path, router_aux_loss_coef=0.2)
-    without, by_default = (history(folder, coefficient=c)[1] for c in (0, None))
+    folder = tiny.write_mixtral(tmp_path, router_aux_loss_coef=2.0)
+    without, by_default = (history(folder, coefficient=c, rate=0.005)[1] for c in (0, None))
     np.testing.assert_allclose(without[:, 0], by_default[:, 0], rtol=1e-6)
     assert by_default[1, -1] < without[1, -1] - 0.02
 

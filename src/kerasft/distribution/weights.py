@@ -193,4 +193,7 @@ def _checksum(x: jax.Array, block: int = 0) -> jax.Array:
     odd = 2 * functools.reduce(lambda a, b: a * 40503 + b, places, jnp.uint32(block)) + 1
     exact = jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
     rough = jax.lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16).astype(jnp.uint32)
-    return jnp.stack([((exact ^ (exact >> 16)) * odd).sum(), (rough * odd).sum()])
+    terms, zeros = ((exact ^ (exact >> 16)) * odd, rough * odd), (jnp.uint32(0),) * 2
+    # As one reduction: for two plain sums, the CPU compiler writes all their terms out first.
+    sums = jax.lax.reduce(terms, zeros, lambda a, b: (a[0] + b[0], a[1] + b[1]), range(x.ndim))
+    return jnp.stack(sums)

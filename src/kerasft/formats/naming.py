@@ -75,6 +75,8 @@ def load_weights(
     """Fills every weight, after checking that the tensors are exactly those that they need."""
     _check(wanted, stored, family, fix)
     for named in wanted:
+        if not named.weight.coding:
+            named.weight.value.delete()  # Or the largest weight would be held twice.
         named.weight.fill(functools.partial(_read, named, stored))
 
 

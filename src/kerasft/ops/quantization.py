@@ -1,9 +1,9 @@
 """Matrices `[..., inputs, outputs]` as 8-bit or 4-bit codes, with float32 scales."""
 
 import math
-from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -71,7 +71,7 @@ class NF4:
     def decode(self, codes: Array, scales: Array, inputs: int) -> Array:
         shifts = np.array([[4], [0]], np.uint8)
         levels = _grouped(_joined(codes[..., None, :] >> shifts, inputs), self.block)
-        return _joined(_looked_up(levels, _LEVELS.tolist()) * scales[..., None, :], inputs)
+        return _joined(_looked_up(levels) * scales[..., None, :], inputs)
 
 
 SCHEMES: dict[str, Scheme] = {scheme.name: scheme for scheme in (Int8(), NF4())}
@@ -98,9 +98,15 @@ def _joined(groups: Array, inputs: int) -> Array:
     return groups.reshape(*groups.shape[:-3], -1, groups.shape[-1])[..., :inputs, :]
 
 
-def _looked_up(index: Array, table: Sequence[float]) -> Array:
-    """By the index's low bits. Unlike a gather, choices vectorise on every kind of device."""
-    if not (half := len(table) // 2):
-        return jnp.float32(table[0])
-    low, high = _looked_up(index, table[:half]), _looked_up(index, table[half:])
-    return jnp.where(index & half, high, low)
+def _looked_up(index: Array) -> Array:
+    """The level that the index's low four bits name.
+
+    Masks vectorise on every kind of device, as a gather does not. With `where`, JAX would spread
+    each level to a whole matrix, and keep all of those outside the scan.
+    """
+    choices: list[Any] = _LEVELS.view(np.int32).tolist()
+    for bit in range(4):
+        mask = -(index.astype(jnp.int32) >> bit & 1)
+        pairs = zip(choices[::2], choices[1::2], strict=True)
+        choices = [low ^ (mask & (low ^ high)) for low, high in pairs]
+    return jax.lax.bitcast_convert_type(choices[0], jnp.float32)

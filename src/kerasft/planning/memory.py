@@ -42,8 +42,9 @@ def _kept(work: Work, split: Split) -> float:
     per_token: float = spec.width
     if split.keep_products:
         inner = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
-        inner += (1 + spec.gated_mlp) * spec.mlp_width
-        ranks = sum(t.shape[-1] for t in work.blocks if t.axes[-1] == "rank")
+        # What experts compute is never kept.
+        inner += 0 if spec.mixture else (1 + spec.gated_mlp) * spec.mlp_width
+        ranks = sum(t.shape[-1] for t in work.largest_run if t.axes[-1] == "rank")
         per_token += spec.width + ranks + inner / split.mesh.tensor
     return 0 if work.forward_only else spec.depth * split.tokens * per_token
 
@@ -51,9 +52,14 @@ def _kept(work: Work, split: Split) -> float:
 def _block(work: Work, split: Split, hardware: Hardware, itemsize: int) -> float:
     """The bytes that one block needs while it runs. The factors are counts of live arrays."""
     spec, mesh = work.spec, split.mesh
-    gathered = sum(t.in_use(mesh) * (1 + work.learns(t)) for t in work.blocks)
+    # Codes are decoded just before each use, so about half of a block's are floats at a time.
+    gathered = sum(
+        t.in_use(mesh) * (0.5 if t.itemsize < 2 else 1 + work.learns(t)) for t in work.largest_run
+    )
     heads = spec.heads * spec.head_dim / mesh.tensor
     inner = (5 + 2 * spec.gated_mlp + work.has_lora) * spec.mlp_width / mesh.tensor
+    if spec.mixture:
+        inner = 5 * spec.width * split.pooled_for_experts(spec)
     per_token = 7 * spec.width + 4 * heads + inner
     values = gathered + split.tokens * per_token / (3 if work.forward_only else 1)
     tile = min(hardware.attention_tile, split.tokens // split.rows)

@@ -98,6 +98,12 @@ class Work:
         return [tensor for tensor in self.tensors if tensor.stacked]
 
     @functools.cached_property
+    def largest_run(self) -> list[Tensor]:
+        """The weights of the run whose blocks are largest."""
+        runs = ([t for t in self.blocks if t.key.startswith(f"{n}/")] for n in self.spec.runs())
+        return max(runs, key=lambda run: sum(tensor.size // tensor.blocks for tensor in run))
+
+    @functools.cached_property
     def head(self) -> Tensor:
         return next(tensor for tensor in self.tensors if tensor.key == head_key(self.spec))
 
