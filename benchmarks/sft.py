@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from systems import SYSTEMS
+from systems import OURS, SYSTEMS
 
 from kerasft.data import loading
 from kerasft.data.examples import Pair
@@ -107,12 +107,14 @@ def report(runs: dict[str, list[dict[str, float]]]) -> None:
     row(*["---"] * 4)
     for name, results in runs.items():
         row(name, *(spread([r[key] for r in results], form) for key, form in MEASURES.items()))
-    print("\nkerasft divided by each peer, within each round:\n")
-    row("Peer", "tokens/s", "peak memory", "time to first step")
+    print("\nRatios within each round:\n")
+    row("Systems", "tokens/s", "peak memory", "time to first step")
     row(*["---"] * 4)
-    for name, results in list(runs.items())[1:]:
-        pairs = list(zip(runs["kerasft"], results, strict=True))
-        row(name, *(spread([a[key] / b[key] for a, b in pairs], "{:.2f}") for key in MEASURES))
+    for ours, other in itertools.permutations(runs, 2):
+        if ours in OURS and (other == "kerasft" or other not in OURS):
+            pairs = list(zip(runs[ours], runs[other], strict=True))
+            ratios = (spread([a[key] / b[key] for a, b in pairs], "{:.2f}") for key in MEASURES)
+            row(f"{ours} / {other}", *ratios)
 
 
 if __name__ == "__main__":

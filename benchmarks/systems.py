@@ -13,18 +13,20 @@ PEERS: dict[str, dict[str, Any]] = {
     "trl-packed": _TUNED | {"packing": True},
     "trl-one-example": _TUNED,
 }
-SYSTEMS = ("kerasft", *PEERS)
+OURS = {"kerasft": [], "kerasft-int8": ["--load-in-8bit"], "kerasft-nf4": ["--load-in-4bit"]}
+SYSTEMS = (*OURS, *PEERS)
 Steps = list[tuple[float, int]]
 
 
-def run_kerasft(job: dict[str, Any], folder: Path) -> Steps:
+def run_kerasft(name: str, job: dict[str, Any], folder: Path) -> Steps:
     from kerasft.cli import main
 
-    flags = [f"--{name}={job[name]}" for name in ("model", "data", "max_length", "batch_size")]
+    flags = [f"--{key}={job[key]}" for key in ("model", "data", "max_length", "batch_size")]
     if main(
         [
             "sft",
             *flags,
+            *OURS[name],
             "--lora-r=16",
             "--epochs=1",
             "--samples=0",
@@ -88,5 +90,5 @@ def run_trl(name: str, job: dict[str, Any], folder: Path) -> Steps:
 
 if __name__ == "__main__":
     system, job, folder = sys.argv[1], json.loads(sys.argv[2]), Path(sys.argv[3])
-    steps = run_kerasft(job, folder) if system == "kerasft" else run_trl(system, job, folder)
+    steps = (run_kerasft if system in OURS else run_trl)(system, job, folder)
     (folder / "steps.json").write_text(json.dumps(steps))

@@ -12,7 +12,7 @@ import kerasft
 from kerasft.cli import main
 from kerasft.families import FAMILIES
 from kerasft.formats.preset import Preset
-from tests import processes, tiny
+from tests import processes, snippets, tiny
 from tests.parity import peers
 
 IDS = tiny.token_ids(2, 150)
@@ -220,6 +220,16 @@ def test_tokens_that_only_the_tokenizers_config_lists_get_transformers_ids(tmp_p
     ids = Preset(folder).tokenizer.encode(text)
     assert ids == transformers.AutoTokenizer.from_pretrained(folder).encode(text)
     assert ids[-1] == first + 1
+
+
+def test_the_docs_own_family_is_transformers_ministral(tmp_path, monkeypatch):
+    config = peers.CONFIGS["mistral"] | {"model_type": "ministral"}
+    monkeypatch.setitem(peers.CONFIGS, "ministral", config)
+    monkeypatch.setitem(FAMILIES, "ministral", None)  # So that it is forgotten afterwards.
+    snippets.run_python(snippets.blocks("docs/models.md", "python")[0], tmp_path)
+    folder = peers.write("ministral", tmp_path / "base")
+    model = kerasft.CausalLM.from_preset(folder)
+    peers.assert_close(model(IDS), peers.logits(peers.load(folder), IDS), 1e-4)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
