@@ -71,6 +71,8 @@ def test_a_mistake_is_named(options, complaint, tmp_path):
         register(**options) or kerasft.CausalLM.from_preset(folder)
 
 
-def test_a_built_in_family_cannot_be_replaced():
-    with pytest.raises(kerasft.InputError, match="implements llama itself"):
-        kerasft.register_family("llama", "Other", like="gemma")
+def test_a_registration_goes_on_working_once_its_type_is_built_in(llama, monkeypatch, caplog):
+    monkeypatch.setitem(FAMILIES, "llama", FAMILIES["llama"])
+    kerasft.register_family("llama", "Other", like="llama")
+    assert "llama was known already" in caplog.text
+    assert kerasft.CausalLM.from_preset(llama).backbone.family.architecture == "Other"

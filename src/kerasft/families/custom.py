@@ -8,6 +8,7 @@ from kerasft.errors import InputError, suggest
 from kerasft.families import FAMILIES
 from kerasft.families.config import Config
 from kerasft.layers.spec import Spec
+from kerasft.notices import warn
 
 Reader = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -22,7 +23,6 @@ _SETTINGS: dict[str, Any] = {
     "input_norms": (0, 1, 2),
     "key_norm": (None, "head", "whole"),
 }
-_BUILT_IN = frozenset(FAMILIES)
 
 
 def register_family(
@@ -46,12 +46,10 @@ def register_family(
     Example:
         kerasft.register_family("twin", "TwinForCausalLM", like="llama")
     """
-    if model_type in _BUILT_IN:
-        raise InputError(f"kerasft implements {model_type} itself. Drop this registration.")
     if like not in FAMILIES:
         raise InputError(f"like must be one of {', '.join(FAMILIES)}. Received: {like!r}.")
     known, own = FAMILIES[like], dict(modules or {})
-    paths = sorted({path for name in _BUILT_IN for path in FAMILIES[name].modules})
+    paths = sorted({path for family in FAMILIES.values() for path in family.modules})
     for path, module in own.items():
         if path not in paths:
             raise InputError(f"modules has {path!r}. The layers are {', '.join(paths)}.")
@@ -68,6 +66,8 @@ def register_family(
     def other_modules(spec: Spec) -> Mapping[str, str]:
         return {**(known.other_modules(spec) if known.other_modules else {}), **own}
 
+    if model_type in FAMILIES:
+        warn(f"{model_type} was known already. This registration takes its place.")
     parent, dot, _ = {**known.modules, **own}["token_embedding"].rpartition(".")
     family = dataclasses.replace(known, model_type=model_type, architecture=architecture)
     FAMILIES[model_type] = dataclasses.replace(
