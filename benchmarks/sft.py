@@ -18,7 +18,7 @@ from pathlib import Path
 from systems import OURS, SYSTEMS
 
 from kerasft.data import loading
-from kerasft.data.examples import Pair
+from kerasft.data.completions import Pair
 from kerasft.data.reading import Options
 from kerasft.runs import preparation
 from kerasft.runs.settings import read_settings

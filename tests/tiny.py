@@ -148,6 +148,22 @@ def chats(count, seed=0):
     return [chat(*(sentence(draw, 6) for _ in range(draw.choice([2, 4])))) for _ in range(count)]
 
 
+def preferences(count, seed=0):
+    draw = random.Random(seed)
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    return [
+        {name: [{"role": role, "content": sentence(draw, 8)}] for name, role in roles.items()}
+        for _ in range(count)
+    ]
+
+
+def labelled(count, seed=0):
+    return [
+        {"prompt": row["prompt"], "completion": row["chosen"], "label": index % 3 > 0}
+        for index, row in enumerate(preferences(count, seed))
+    ]
+
+
 def trained_text(example, tokenizer):
     runs = itertools.groupby(zip(example.trained, example.ids, strict=True), lambda pair: pair[0])
     return [tokenizer.decode(i for _, i in run) for trained, run in runs if trained]

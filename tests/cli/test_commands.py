@@ -11,7 +11,7 @@ import kerasft
 from kerasft.cli import demo
 from kerasft.runs import demo_data
 from kerasft.runs.settings import Settings
-from kerasft.runs.sft import Run
+from kerasft.runs.training import Run
 from tests import tiny
 
 

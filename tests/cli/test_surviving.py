@@ -11,7 +11,7 @@ import yaml
 
 from kerasft.callbacks import Progress
 from kerasft.runs.settings import Settings
-from kerasft.runs.sft import Run
+from kerasft.runs.training import Run
 from tests import processes, snippets, tiny
 from tests.small_run import learned, saved_steps
 

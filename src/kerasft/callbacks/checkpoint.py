@@ -72,6 +72,9 @@ class Checkpoint(Managed):
     def best(self) -> str | None:
         return str(self.store.folder / str(self._best["step"])) if self._best else None
 
+    def references_folder(self) -> epath.Path:
+        return self.store.folder.parent / "references"
+
     def template_date(self) -> datetime.date | None:
         for path in checkpoints.saved_in(self.store.folder):
             with contextlib.suppress(checkpoints.DamagedError):

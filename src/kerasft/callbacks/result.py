@@ -23,6 +23,12 @@ class Result(Managed):
             export(self, self.folder)
 
 
+def _method(callback: Managed) -> str:
+    data, loss = callback.cursor.data, callback.model.learning_settings()["loss"]
+    is_text = data and data.examples.table["is_text"].all()
+    return str(next(iter(loss))) if loss else "pretrain" if is_text else "sft"
+
+
 def export(callback: Managed, folder: Path) -> None:
     model, cursor = callback.model, callback.cursor
     source = model.origin.source
@@ -36,4 +42,4 @@ def export(callback: Managed, folder: Path) -> None:
         facts["held-out loss"] = {k: round(v, 4) for k, v in validation.losses().items()}
     with hosts.new_folder(folder) as draft:
         Exporter(model.backbone, model.origin, model.tokenizer).preset(draft, folder)
-        write_card(draft, source, facts)
+        write_card(draft, source, _method(callback), facts)

@@ -16,6 +16,9 @@ class Validation(Managed):
         self.before: float | None = None
         self._latest: float | None = None
 
+    def evaluates(self) -> list[Dataset]:
+        return [self._data]
+
     def losses(self) -> dict[str, float]:
         found = {"before": self.before, "after": self._latest}
         return {when: loss for when, loss in found.items() if loss is not None}

@@ -6,12 +6,38 @@ import sys
 from collections.abc import Sequence
 
 import kerasft
-from kerasft.cli import chat, compare, demo, env, evaluate, export, generate, inspect, plan, sft
+from kerasft.cli import (
+    chat,
+    compare,
+    demo,
+    dpo,
+    env,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    plan,
+    pretrain,
+    sft,
+)
 from kerasft.cli.parsing import Parser
 from kerasft.errors import DivergedError, InputError
 from kerasft.runs import launch
 
-_COMMANDS = (sft, inspect, plan, evaluate, generate, chat, export, compare, env, demo)
+_COMMANDS = (
+    sft,
+    dpo,
+    pretrain,
+    inspect,
+    plan,
+    evaluate,
+    generate,
+    chat,
+    export,
+    compare,
+    env,
+    demo,
+)
 
 
 def build_parser() -> Parser:

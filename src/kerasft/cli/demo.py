@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     from kerasft.formats.preset import Preset
     from kerasft.runs import demo_data, preparation, scoring
     from kerasft.runs.folder import DEMO_DATA, RunFolder
-    from kerasft.runs.sft import Run
+    from kerasft.runs.training import Run
 
     folder = Path(arguments.output_dir).expanduser()
     data = {name: folder / DEMO_DATA / f"{name}.jsonl" for name in SIZES}

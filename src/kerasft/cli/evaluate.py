@@ -33,6 +33,12 @@ def run(arguments: argparse.Namespace) -> None:
     launch.start(settings)
     preset = preparation.open_preset(settings)
     data, _ = preparation.load_data(settings, preset)
+    if data.corpus.kind != "demos":
+        raise InputError(
+            f"{data.corpus.name} holds {data.corpus.layout}, which are scored against a run's "
+            "start. Give them to `kerasft dpo` as --eval-data; or take one side, as in --columns "
+            "prompt=prompt,completion=chosen."
+        )
     preparation.check_data(settings, data, preset)
     notify(data.summary())
     questions = scoring.questions_in(data.corpus) if arguments.generate else None

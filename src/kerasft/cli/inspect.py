@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from kerasft.cli.parsing import HOLDING_OUT, READING, add_settings, checked, settings_from
 from kerasft.notices import inert, notify
 from kerasft.runs import values
+from kerasft.runs.settings import SCRATCH
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = ("model", "data", *READING, *HOLDING_OUT, "data_weights", "add_tokens")
+    names = ("model", "data", *READING, *HOLDING_OUT, "data_weights", "add_tokens", *SCRATCH)
     add_settings(parser, (*names, "shuffle", "seed", "gradient_accumulation_steps"), config=True)
     parser.add_argument(
         "--examples",
@@ -49,21 +50,37 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         notify(data.summary())
         for example in data.unmixed:
-            trained = example.trained.astype(int).tolist()
-            print(json.dumps({"token_ids": example.ids.tolist(), "trained": trained}))
+            sides_of = {name: _as_json(side) for name, side in _sides(example).items()}
+            label = {"label": example.label > 0} if example.label else {}
+            print(json.dumps(sides_of if len(sides_of) > 1 else sides_of.popitem()[1] | label))
         return
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for source, name in enumerate(data.corpus.names):
         own = data.unmixed.where(data.unmixed.table["store"] == source)
         where = f" of {inert(name)}" if len(data.corpus.names) > 1 else ""
         for number, example in enumerate(own[: arguments.examples], 1):
-            size = f"{len(example)} tokens, {example.trained.sum()} ⟦trained⟧"
-            console.print(f"Example {number}{where}: {size}", style="bold")
-            console.print(_shown(example, tokenizer), "", sep="\n")
+            for role, part in _sides(example).items():
+                size = f"{len(part)} tokens, {part.trained.sum()} ⟦trained⟧"
+                console.print(
+                    f"Example {number}{where}{role and f', {role}'}: {size}", style="bold"
+                )
+                console.print(_shown(part, tokenizer), "", sep="\n")
     for side in sides:
         print(side.summary(), *statistics.describe(side), sep="\n  ")
     if held_out:
         print(statistics.describe_overlap(data, held_out))
+
+
+def _sides(example: "Tokens") -> dict[str, "Tokens"]:
+    if example.label:
+        return {"good" if example.label > 0 else "bad": example.sides()[0]}
+    return dict(
+        zip(("chosen", "rejected") if example.second else ("",), example.sides(), strict=True)
+    )
+
+
+def _as_json(example: "Tokens") -> dict[str, object]:
+    return {"token_ids": example.ids.tolist(), "trained": example.trained.astype(int).tolist()}
 
 
 def _shown(example: "Tokens", tokenizer: "Tokenizer") -> "Text":

@@ -13,7 +13,7 @@ _BATCH_SIZE, _LENGTH = 8, 2048
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --model M [--hardware NAME] [the flags of sft]"
+    parser.usage = "%(prog)s --model M [--hardware NAME] [the flags of sft, dpo or pretrain]"
     add_settings(parser, FIELDS.keys() - set(HOSTS), config=True, optional=("data", "output_dir"))
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -36,6 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         length = settings.max_length or min(_LENGTH, preset.spec.context_length)
         preset.spec.require_length(length)
+        length *= 2 if settings.loss_type else 1  # A row holds both sides.
         shape = settings.batch_size or _BATCH_SIZE, settings.gradient_accumulation_steps, length
     launch.start(settings)
     from kerasft.planning import advice, report, search

@@ -7,9 +7,24 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from kerasft.data import fitting
+from kerasft.data.layouts import Kind
 from kerasft.data.reading import Findings
 from kerasft.data.selection import Selection
 from kerasft.errors import InputError
+
+_NAMES = {
+    "demos": "examples to imitate",
+    "pairs": "chosen and rejected replies",
+    "labels": "replies that are labelled true or false",
+}
+_FIXES = {
+    "demos": "Name the columns, as in --columns prompt=question,chosen=better,rejected=worse or "
+    "prompt=question,completion=answer,label=good; or use `kerasft sft`.",
+    "pairs": "Use `kerasft dpo` or a loss such as kerasft.losses.DPO(); or take one side, as in "
+    "--columns prompt=prompt,completion=chosen.",
+    "labels": "Use `kerasft dpo --loss-type kto` or kerasft.losses.KTO(); or ignore the labels, as "
+    "in --columns prompt=prompt,completion=completion.",
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,24 @@ class Corpus:
     @property
     def name(self) -> str:
         return " + ".join(self.names) + " (held out)" * self.is_held_out
+
+    @property
+    def kind(self) -> Kind:
+        first, *others = dict.fromkeys(kind for each in self.findings for kind in each.kinds)
+        if others:
+            raise InputError(
+                f"{self.name} mixes layouts that no one loss takes: {self.layout}. Train on each "
+                "in a run of its own."
+            )
+        return first
+
+    def require(self, kind: Kind) -> None:
+        """Refuses data that a loss for examples of this kind cannot use."""
+        if self.kind != kind:
+            raise InputError(
+                f"{self.name} holds {self.layout}, but this loss takes {_NAMES[kind]}. "
+                f"{_FIXES[self.kind]}"
+            )
 
     @property
     def layout(self) -> str:

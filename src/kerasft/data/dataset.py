@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from kerasft.data import defaults, fitting, mixing, packing
 from kerasft.data.corpus import Corpus
 from kerasft.data.layouts import listed
-from kerasft.data.rows import Batch, build_rows, grouped
+from kerasft.data.rows import Batch, build_rows, describe_pairs, grouped
 from kerasft.errors import InputError, require_at_least
 from kerasft.notices import count, inert
 
@@ -57,20 +57,24 @@ class Dataset:
         self.examples = self.unmixed
         if corpus.weights:
             self.examples = mixing.mix(self.unmixed, corpus.names, corpus.weights, batching.seed)
-        lengths = self.examples.lengths
+        # Both sequences of a preference are in one row.
+        lengths, room = self.examples.lengths, self.max_length * (1 + (corpus.kind != "demos"))
         if not batching.packing:
             self._rows = packing.one_each(lengths)
         elif batching.shuffle:
-            self._rows = packing.pack_tightly(lengths, self.max_length, batching.seed)
+            self._rows = packing.pack_tightly(lengths, room, batching.seed)
         else:
-            self._rows = packing.pack_in_order(lengths, self.max_length)
+            self._rows = packing.pack_in_order(lengths, room)
         self.batch_size = batching.batch_size or defaults.batch_size(
             len(self._rows), batching.gradient_accumulation_steps
         )
         self._rows_per_step = self.batch_size * batching.gradient_accumulation_steps
         fullest = int(self._rows.fills(lengths).max())
-        self._row_length = min(self.max_length, 64 * math.ceil(fullest / 64))
-        self.longest_example, self.tokens = int(lengths.max()), int(lengths.sum())
+        self._row_length = min(room, 64 * math.ceil(fullest / 64))
+        self.longest_example, self.tokens = (
+            int(self.examples.sequence_lengths().max()),
+            int(lengths.sum()),
+        )
         self.trained_tokens = int(self.examples.table["targets"].sum())
         self.largest_id = max(each.largest_id for each in corpus.findings)
         self.added_ids = sorted({i for each in corpus.findings for i in each.added_ids})
@@ -101,11 +105,21 @@ class Dataset:
         size, seed = self._rows_per_step, self._asked.seed
         order = _order(len(self._rows), seed, epoch, self._asked.shuffle)
         chosen = order[index * size : (index + 1) * size][places.start : places.stop]
-        rows = [[self.examples[example] for example in self._rows[row]] for row in chosen]
-        batch = build_rows(rows + [[]] * (len(places) - len(rows)), self._row_length)
+        numbers = [self._rows[row] for row in chosen] + [[]] * (len(places) - len(chosen))
+        rows = [[self.examples[number] for number in row] for row in numbers]
+        batch = build_rows(rows, self._row_length)
+        if self.corpus.kind != "demos":
+            batch |= describe_pairs(rows, numbers, self._row_length)
         draw = np.random.default_rng([seed, step, 1])
         seeds = draw.integers(2**31, size=(places.stop, 1), dtype=np.int32)
         return batch | {"row_seeds": seeds[places.start :]}
+
+    def steps_for(self, tokens: int) -> int:
+        """The fewest steps whose examples have that many tokens."""
+        epochs, rest = divmod(tokens - 1, self.tokens)
+        order = _order(len(self._rows), self._asked.seed, epochs, self._asked.shuffle)
+        last_row = self._rows.fills(self.examples.lengths)[order].cumsum().searchsorted(rest + 1)
+        return epochs * len(self) + int(last_row) // self._rows_per_step + 1
 
     def split(self, fraction: float) -> tuple["Dataset", "Dataset"]:
         """Gives the examples to train on, and about `fraction` of them held out.
@@ -128,7 +142,7 @@ class Dataset:
     @functools.cached_property
     def keys_seen(self) -> float:
         """How many tokens each attends to, on average."""
-        lengths = self.examples.lengths.astype(float)
+        lengths = self.examples.sequence_lengths().astype(float)
         return float((lengths * (lengths + 1) / 2).sum()) / self.tokens
 
     @functools.cached_property
@@ -160,6 +174,12 @@ class Dataset:
             f"{count(self._rows_per_step, 'row')} a step, {count(len(self), 'step')} an epoch.",
             *self._losses.describe(self.max_length),
         ]
+        if self.corpus.kind == "labels":
+            good = int((self.examples.table["label"] > 0).sum())
+            lines.append(
+                f"{good:,} are good and {len(self.examples) - good:,} bad. The tokens count each "
+                "prompt again with another's reply."
+            )
         if not self.corpus.is_held_out:
             lines += self._describe_sources()
         return inert("\n  ".join(lines))

@@ -13,7 +13,9 @@ import numpy as np
 
 from kerasft.data.chats.messages import Chat, Message
 from kerasft.data.chats.replies import Rendering, Span
-from kerasft.data.examples import Example, Pair
+from kerasft.data.completions import Pair
+from kerasft.data.examples import Example
+from kerasft.data.preferences import Preference
 from kerasft.data.sources.parts import Passage
 from kerasft.data.sources.text_rows import LONGEST_PASSAGE, passages
 from kerasft.data.store import Tokens
@@ -33,6 +35,9 @@ class Rendered(NamedTuple):
     notes: Collection[str] = ()
     # In place of the text, for a row that came as ids.
     tokens: Tokens | None = None
+    # Whether it is the rejected side of the one before; or its label, if it is good or bad.
+    is_rejected: bool = False
+    label: int = 0
 
 
 class Encoder:
@@ -47,6 +52,9 @@ class Encoder:
         self._last_id = 0
 
     def render(self, example: Example) -> list[Rendered]:
+        if isinstance(example, Preference):
+            sides = (self.render(side)[0]._replace(label=example.label) for side in example.sides)
+            return [side._replace(is_rejected=bool(index)) for index, side in enumerate(sides)]
         if isinstance(example, Tokens):
             return [Rendered("", is_text=bool(example.trained[1:].all()), tokens=example)]
         if isinstance(example, Chat):
@@ -66,7 +74,7 @@ class Encoder:
         return Rendered(text, [(0, len(text))], is_first, not is_first, is_text=True)
 
     def _render_pair(self, pair: Pair) -> Rendered:
-        if self._chats:
+        if self._chats and not pair.is_plain:
             reply = Message("assistant", pair.completion, trained=True)
             return self._render_chat(Chat((Message("user", pair.prompt), reply)))
         prompt = pair.prompt + pair.separator
@@ -118,7 +126,7 @@ class Encoder:
                 first += 1
             trained[shift + first : shift + end] = True
         trained[:1], self._last_id = False, ids[-1] if ids else 0
-        return Tokens(np.array(ids, np.int32), trained)
+        return Tokens(np.array(ids, np.int32), trained, label=example.label)
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str | Chat) -> list[int]:

@@ -1,32 +1,26 @@
 """Turns a row into an example, by its layout."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kerasft.data import fields
-from kerasft.data.chats.messages import Chat, Message, parse_messages, parse_tools
+from kerasft.data import fields, preferences
+from kerasft.data.chats.messages import Chat, parse_messages
+from kerasft.data.completions import Found, Pair, chat_of, pair_of
 from kerasft.data.layouts import Layout, listed
-from kerasft.data.sources.parts import BadRowError, MessagesCell, Passage
+from kerasft.data.preferences import Preference
+from kerasft.data.sources.parts import BadRowError, Passage
 from kerasft.data.store import Tokens
 
 _IGNORED_LABEL = -100
 
 
-class Pair(NamedTuple):
-    prompt: str
-    completion: str
-    # Goes between them if the model has no chat template.
-    separator: str = ""
-
-
-Example = Chat | Pair | Passage | Tokens
+Example = Chat | Pair | Passage | Tokens | Preference
 
 
 def example_of(row: Mapping[Any, Any], layout: Layout) -> Example:
-    # Each value with the name of its column, for messages.
     found = {}
     for name, column in layout.needed.items():
         if column not in row:
@@ -38,10 +32,14 @@ def example_of(row: Mapping[Any, Any], layout: Layout) -> Example:
     for name, column in layout.optional.items():
         if column in row and row[column] not in (None, "", [], {}):
             found[name] = row[column], column
+    if "chosen" in found:
+        return preferences.compared(found)
+    if "label" in found:
+        return preferences.labelled(found)
     if "messages" in found:
-        return _chat(parse_messages(*found["messages"]), found)
+        return chat_of(parse_messages(*found["messages"]), found)
     if "prompt" in found:
-        return _pair(found, "\n\n" if layout.name == "Alpaca" else "")
+        return pair_of(found, "\n\n" if layout.name == "Alpaca" else "")
     if "input_ids" in found:
         return _tokens(found)
     value, column = found["text"]
@@ -50,61 +48,7 @@ def example_of(row: Mapping[Any, Any], layout: Layout) -> Example:
     return Passage(fields.text(value, column))
 
 
-_Found = Mapping[str, tuple[Any, str]]
-
-
-def _chat(messages: tuple[Message, ...], found: _Found) -> Chat:
-    if len(found) == 1:
-        return Chat(messages)
-    if "system" in found:
-        system = Message("system", fields.text(*found["system"]))
-        if messages[0].role != "system":
-            messages = system, *messages
-        elif messages[0].content != system.content:
-            fields.refuse(found["system"][1], system.content, "nothing: the chat has a system turn")
-    variables = {}
-    if "chat_template_kwargs" in found:
-        variables = fields.structure(*found["chat_template_kwargs"], Mapping, "an object")
-    if "documents" in found:
-        variables = {
-            **variables,
-            "documents": fields.structure(*found["documents"], list, "a list"),
-        }
-    tools = parse_tools(*found["tools"]) if "tools" in found else None
-    return Chat(messages, tools, fields.plain(variables, "the template's values"))
-
-
-def _pair(found: _Found, separator: str) -> Pair | Chat:
-    prompt, completion = found["prompt"], found["completion"]
-    is_chat = [isinstance(value, list | MessagesCell) for value, _ in (prompt, completion)]
-    if is_chat[0]:
-        before = tuple(turn._replace(trained=False) for turn in parse_messages(*prompt))
-    else:
-        text = fields.text(*prompt)
-        if "input" in found and (more := fields.text(*found["input"])).strip():
-            text += f"\n\n{more}"
-        if found.keys() <= {"prompt", "completion", "input"} and not is_chat[1]:
-            return Pair(text, fields.text(*completion), separator)
-        before = (*_history(found), Message("user", text))
-    if is_chat[1]:
-        return _chat(before + parse_messages(*completion), found)
-    reasoning = fields.text(*found["reasoning"]) if "reasoning" in found else ""
-    return _chat((*before, Message("assistant", fields.text(*completion), True, reasoning)), found)
-
-
-def _history(found: _Found) -> list[Message]:
-    """Alpaca's earlier turns, which are trained too."""
-    expected, messages = "a list of [prompt, reply] pairs", []
-    value, column = found.get("history", ([], ""))
-    for index, pair in enumerate(fields.structure(value, column, list, expected)):
-        if not isinstance(pair, list) or len(pair) != 2:
-            fields.refuse(column, value, expected)
-        asked, reply = (fields.text(text, f"{column}[{index}]") for text in pair)
-        messages += [Message("user", asked), Message("assistant", reply, True)]
-    return messages
-
-
-def _tokens(found: _Found) -> Tokens:
+def _tokens(found: Found) -> Tokens:
     ids, column = _integers(*found["input_ids"]), found["input_ids"][1]
     if ids.min() < 0 or ids.max() >= 2**31:
         fields.refuse(column, found["input_ids"][0], "token ids, from 0")

@@ -16,13 +16,20 @@ class Losses:
     # Examples whose every target lay past the cut, and those that never had one.
     dropped_by_cut: int
     without_target: int
+    are_pairs: bool = False
 
     def describe(self, max_length: int) -> list[str]:
         limit = f"max_length ({max_length:,} tokens)"
+        lost = (
+            "that loses a side, or its difference, at"
+            if self.are_pairs
+            else "whose reply starts past"
+        )
+        empty = "with equal or empty sides" if self.are_pairs else "with nothing to train on"
         lines = [
             (self.cut_examples, f"at {limit}, losing {count(self.cut_tokens, 'token')}", "Cut"),
-            (self.dropped_by_cut, f"whose reply starts past {limit}", "Dropped"),
-            (self.without_target, "with nothing to train on", "Dropped"),
+            (self.dropped_by_cut, f"{lost} {limit}", "Dropped"),
+            (self.without_target, empty, "Dropped"),
             (self.split_texts, f"into pieces of {limit}, losing nothing", "Split"),
         ]
         return [f"{verb} {count(n, 'example')} {rest}." for n, rest, verb in lines if n]
@@ -46,6 +53,8 @@ def split_texts(records: Selection, max_length: int) -> Selection:
 def fit(records: Selection, max_length: int) -> tuple[Selection, Losses]:
     """Splits long texts, cuts long chats, and drops what has no target left."""
     usable = records.where(records.table["targets"] > 0)
+    if records.table["second"].any():
+        return _fit_pairs(usable, max_length, len(records) - len(usable))
     is_long, is_text = usable.lengths > max_length, usable.table["is_text"]
     is_dropped = is_long & ~is_text & (usable.table["first_target"] >= max_length)
     examples = split_texts(usable.where(~is_dropped), max_length)
@@ -54,4 +63,33 @@ def fit(records: Selection, max_length: int) -> tuple[Selection, Losses]:
     examples.table["length"][cut] = max_length
     examples.table["targets"][cut] = [each.trained.sum() for each in examples.where(cut)]
     split, dropped = int((is_long & is_text).sum()), int(is_dropped.sum())
+    if examples.table["label"].any():
+        _add_mismatches(examples, max_length)
     return examples, Losses(len(cut), cut_tokens, split, dropped, len(records) - len(usable))
+
+
+def _fit_pairs(pairs: Selection, max_length: int, unusable: int) -> tuple[Selection, Losses]:
+    """`max_length` is for each side."""
+    table, whole = pairs.table, pairs.lengths.copy()
+    rejected = np.minimum(whole - table["second"], max_length)
+    table["second"] = np.minimum(table["second"], max_length)
+    table["length"] = table["second"] + rejected
+    for index in np.flatnonzero(pairs.lengths < whole).tolist():
+        chosen, other = pairs[index].sides()
+        table["targets"][index] = chosen.against(other).trained.sum()
+    kept = table["targets"] > 0
+    lost = (whole - pairs.lengths)[kept]
+    cuts = int(np.count_nonzero(lost)), int(lost.sum())
+    return pairs.where(kept), Losses(*cuts, 0, int((~kept).sum()), unusable, are_pairs=True)
+
+
+def _add_mismatches(examples: Selection, max_length: int) -> None:
+    """Puts beside each example its prompt with another's reply, for KTO to measure drift on.
+
+    That one is half the data away, since neighbours often share their prompt.
+    """
+    table, other = examples.table, np.roll(examples.table, len(examples) // 2)
+    table["second"], table["shared"] = table["length"], table["first_target"]
+    table["tail"], table["tail_store"] = other["start"] + other["first_target"], other["store"]
+    reply = other["length"] - other["first_target"]
+    table["length"] += np.minimum(table["shared"] + reply, max_length)

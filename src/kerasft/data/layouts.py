@@ -4,9 +4,12 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from kerasft.errors import InputError, suggest
+
+# Examples to imitate, a chosen and a rejected reply, or one that is good or bad.
+Kind = Literal["demos", "pairs", "labels"]
 
 _MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
 _PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input", "inputs")
@@ -17,6 +20,15 @@ _NEEDED: tuple[dict[str, Sequence[str]], ...] = (
     {"prompt": _PROMPTS, "completion": _COMPLETIONS},
     {"text": ("text",)},
     {"input_ids": ("input_ids", "token_ids")},
+)
+# Where a row has these, they come before the others.
+_PREFERENCES: tuple[dict[str, Sequence[str]], ...] = (
+    {
+        "chosen": ("chosen", "preferred_output", "chosen_response"),
+        "rejected": ("rejected", "non_preferred_output", "rejected_response"),
+    },
+    {"prompt": _PROMPTS, "completion": _COMPLETIONS, "label": ("label", "kto_tag")},
+    {"messages": _MESSAGES, "label": ("label", "kto_tag")},
 )
 _FOR_CHATS: dict[str, Sequence[str]] = {
     "system": ("system", "system_prompt"),
@@ -33,6 +45,8 @@ _OPTIONAL: dict[str, dict[str, Sequence[str]]] = {
         "history": ("history",),
         "reasoning": ("reasoning_content", "thinking"),
     },
+    "chosen": {"prompt": (*_PROMPTS, *_MESSAGES), "input": ("input",), "history": ("history",)}
+    | _FOR_CHATS,
     "text": {},
     "input_ids": {
         "labels": ("labels",),
@@ -40,7 +54,7 @@ _OPTIONAL: dict[str, dict[str, Sequence[str]]] = {
         "attention_mask": ("attention_mask",),
     },
 }
-_EXPECTED = "messages, or prompt and completion, or text, or input_ids"
+_EXPECTED = "messages, or prompt and completion, or chosen and rejected, or text, or input_ids"
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,12 @@ class Layout:
     # Each from a name in the layout, such as "prompt", to the column that holds it.
     needed: Mapping[str, str]
     optional: Mapping[str, str]
+
+    @property
+    def kind(self) -> Kind:
+        return (
+            "pairs" if "chosen" in self.needed else "labels" if "label" in self.needed else "demos"
+        )
 
     @property
     def flag(self) -> str:
@@ -66,6 +86,10 @@ def check_columns(columns: Mapping[str, str]) -> None:
 
 
 def _named(columns: Mapping[str, str]) -> list[dict[str, Sequence[str]]]:
+    if columns.keys() & _PREFERENCES[0].keys():
+        return [_PREFERENCES[0]]
+    if "label" in columns:
+        return [_PREFERENCES[2 if "messages" in columns else 1]]
     return [needed for needed in _NEEDED if needed.keys() & columns.keys()]
 
 
@@ -79,8 +103,20 @@ def candidates(row: Mapping[Any, Any], columns: Mapping[str, str] | None) -> lis
             return []
         chosen = {name: matches[0] for name, matches in found.items()}
         return [_layout(row, {name: chosen.pop(name) for name in needed}, chosen, guess=False)]
+    judged = (f for f in _guessed(row, _PREFERENCES) if _is_judged(row, f))
+    return list(judged)[:1] or _guessed(row, _NEEDED)
+
+
+def _is_judged(row: Mapping[Any, Any], layout: Layout) -> bool:
+    """A label that is a number or a word is more often a class than a verdict."""
+    if label := layout.needed.get("label"):
+        return str(row[label]).strip().lower() in ("true", "false")
+    return all(row[column] is not None for column in layout.needed.values())
+
+
+def _guessed(row: Mapping[Any, Any], kinds: Sequence[dict[str, Sequence[str]]]) -> list[Layout]:
     fitting = []
-    for spellings in _NEEDED:
+    for spellings in kinds:
         choices: list[dict[str, str]] = [{}]
         for name, names in spellings.items():
             matches = _matching(row, names)
@@ -100,17 +136,24 @@ def candidates(row: Mapping[Any, Any], columns: Mapping[str, str] | None) -> lis
 def _layout(
     row: Mapping[Any, Any], needed: dict[str, str], given: Mapping[str, str], guess: bool
 ) -> Layout:
-    first, optional = next(iter(needed)), {}
+    first, optional = next(iter(needed)), dict[str, str]()
     taken = {*needed.values(), *given.values()}
     for name, spellings in _OPTIONAL[first].items():
-        column = next((c for c in _matching(row, spellings) if c not in taken), spellings[0])
+        matches = [c for c in _matching(row, spellings) if c not in taken]
+        if name == "prompt":  # Several may be there, and the likeliest is listed first.
+            matches.sort(key=lambda column: spellings.index(_simple(column)))
+        column = next(iter(matches), spellings[0])
         # A prompt that is called one, or is chosen by hand, is whole without an input.
-        is_whole = name in ("input", "history") and (not guess or _simple(needed[first]) == first)
+        prompt = (needed | optional).get("prompt", "prompt")
+        is_whole = name in ("input", "history") and (not guess or _simple(prompt) == "prompt")
         if column not in taken and not is_whole:
             optional[name] = column
+            taken.add(column)
     optional |= given
     name = "/".join(map(str, needed.values()))
-    if first == "messages":
+    if first == "chosen" or "label" in needed:
+        name = "preference pairs" if first == "chosen" else "labelled replies"
+    elif first == "messages":
         name = "ShareGPT" if re.search(r"['\"]from['\"]:", repr(row[needed[first]])[:99]) else first
     elif first != "prompt":
         name = "text" if first == "text" else "token ids"
@@ -158,8 +201,6 @@ def unrecognised(
     guess = f"prompt={first},completion={rest[0]}" if rest else f"text={first}"
     if lists and row[lists[0]] and isinstance(row[lists[0]][0], Mapping):
         guess = f"messages={lists[0]}"
-    if "prompt" in row and "chosen" in row:
-        guess = "prompt=prompt,completion=chosen"
     return InputError(
         f"{place}: expected {_EXPECTED}. The columns are: {listed(row)}.\n"
         f"Say which is which, as in --columns {shlex.quote(guess)}."

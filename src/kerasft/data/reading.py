@@ -10,7 +10,8 @@ from kerasft.data import fields, layouts
 from kerasft.data.chats.messages import Chat, unused_keys
 from kerasft.data.chats.template import OTHER_TEMPLATE
 from kerasft.data.examples import Example, example_of
-from kerasft.data.layouts import Layout
+from kerasft.data.layouts import Kind, Layout
+from kerasft.data.preferences import Preference
 from kerasft.data.sources.objects import Items, plain
 from kerasft.data.sources.parts import BadRowError, Part, Passage, Row, Source
 from kerasft.errors import InputError
@@ -35,6 +36,7 @@ class Options:
 @dataclass
 class Findings:
     layouts: list[str] = field(default_factory=list)
+    kinds: list[Kind] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
     used_given_columns: bool = False
     notes: list[str] = field(default_factory=list)
@@ -68,6 +70,8 @@ class Reader:
             example = layout and example_of(first[-1].value, layout)
         except BadRowError:
             example = None
+        if isinstance(example, Preference):
+            example = example.sides[0]
         if isinstance(example, Chat) or not layout:
             return bool(layout)
         for_chats = (layout.optional.get(name) in first[-1].value for name in ("system", "tools"))
@@ -94,6 +98,7 @@ class Reader:
         self, rows: Iterator[Row], layout: Layout, use: Callable[[Example], T]
     ) -> Iterator[T]:
         self.findings.layouts = list(dict.fromkeys([*self.findings.layouts, layout.name]))
+        self.findings.kinds = list(dict.fromkeys([*self.findings.kinds, layout.kind]))
         seen = {*layout.needed.values(), *layout.optional.values()}
         for number, (place, value, fault) in enumerate(rows):
             try:

@@ -28,7 +28,7 @@ def build_rows(rows: Sequence[Sequence[Tokens]], length: int) -> Batch:
     }
     for row, examples in enumerate(rows):
         start = 0
-        for example in examples:
+        for example in (side for each in examples for side in each.sides()):
             stop = start + len(example)
             batch["token_ids"][row, start:stop] = example.ids
             batch["positions"][row, start:stop] = np.arange(len(example))
@@ -36,6 +36,30 @@ def build_rows(rows: Sequence[Sequence[Tokens]], length: int) -> Batch:
             batch["target_ids"][row, start : stop - 1] = example.ids[1:]
             batch["target_weights"][row, start : stop - 1] = example.trained[1:]
             batch["padding_mask"][row, start:stop] = True
+            start = stop
+    return batch
+
+
+def describe_pairs(
+    rows: Sequence[Sequence[Tokens]], numbers: Sequence[Sequence[int]], length: int
+) -> Batch:
+    """More arrays `[rows, length]`, for examples of two sequences. `numbers` are the examples'.
+
+    Returns:
+        slots: Which of its row's examples each token is in.
+        is_second: True in an example's second sequence.
+        examples, labels: By slot, the example's number; and -1 if it is labelled bad, 0 if there
+            is none, and otherwise 1.
+    """
+    names = ("slots", "is_second", "examples", "labels")
+    batch: Batch = {name: np.zeros((len(rows), length), np.int32) for name in names}
+    for row, (examples, own) in enumerate(zip(rows, numbers, strict=True)):
+        start = 0
+        for slot, (example, number) in enumerate(zip(examples, own, strict=True)):
+            stop = start + len(example)
+            batch["slots"][row, start:stop] = slot
+            batch["is_second"][row, start + example.second : stop] = 1
+            batch["examples"][row, slot], batch["labels"][row, slot] = number, example.label or 1
             start = stop
     return batch
 

@@ -1,7 +1,7 @@
 """Examples as a table of stretches of the stores' tokens. Choosing among them copies no token."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 import numpy as np
@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 from kerasft.data.store import RECORD, Store, Tokens
 
-_STRETCH = np.dtype([*RECORD.descr, ("start", "<i8"), ("store", "<i2"), ("record", "<i4")])
+# A second sequence is the first's `shared` tokens, and then the rest of `length` from its tail.
+_STRETCH = np.dtype(
+    [
+        *RECORD.descr,
+        *(("start", "<i8"), ("store", "<i2"), ("record", "<i4")),
+        *(("shared", "<i4"), ("tail", "<i8"), ("tail_store", "<i2")),
+    ]
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +33,17 @@ class Selection(Sequence[Tokens]):
             own[list(RECORD.names or ())] = store.records
             own["start"] = own["length"].cumsum(dtype=np.int64) - own["length"]
             own["store"], own["record"] = number, np.arange(len(own))
+            own["tail"], own["tail_store"] = own["start"] + own["second"], number
         return cls(stores, table)
 
     @property
     def lengths(self) -> NDArray[np.int32]:
         return self.table["length"]
+
+    def sequence_lengths(self) -> NDArray[np.int32]:
+        """Those of what the model reads: one for each example, or two."""
+        second = self.table["second"]
+        return np.concatenate([self.lengths - second, second[second > 0]])
 
     def where(self, chosen: Any) -> "Selection":
         """By a mask, indices or a slice."""
@@ -46,8 +59,15 @@ class Selection(Sequence[Tokens]):
     def __getitem__(self, index: int | slice) -> "Tokens | Selection":
         if isinstance(index, slice):
             return self.where(index)
-        length, *_, start, store, _ = self.table[index].item()
-        return self.stores[store].tokens.part(start, start + length)
+        length, _, _, second, _, label, start, store, _, shared, *tail = self.table[index].item()
+        own = self.stores[store].tokens
+        if not 0 < second < length:
+            return replace(own.part(start, start + length), label=label)
+        first, other = own.part(start, start + second), self.stores[tail[1]].tokens
+        rest = slice(tail[0], tail[0] + length - second - shared)
+        ids = np.concatenate([first.ids, first.ids[:shared], other.ids[rest]])
+        trained = np.concatenate([first.trained, first.trained[:shared], other.trained[rest]])
+        return Tokens(ids, trained, second, label)
 
     def __iter__(self) -> Iterator[Tokens]:
         return map(self.__getitem__, range(len(self)))

@@ -15,7 +15,10 @@ from kerasft.files import read_json, write_json
 
 # One row of a source. `first_target` counts from its start, and is 0 if it has none.
 RECORD = np.dtype(
-    [("length", "<i4"), ("targets", "<i4"), ("first_target", "<i4"), ("is_text", "?")]
+    [
+        *((name, "<i4") for name in ("length", "targets", "first_target", "second")),
+        *(("is_text", "?"), ("label", "i1")),
+    ]
 )
 _DIGEST = np.dtype(("u1", 32))
 _ARRAYS = {"ids": np.dtype("<i4"), "trained": np.dtype("?"), "records": RECORD, "digests": _DIGEST}
@@ -29,6 +32,10 @@ class Tokens:
     ids: NDArray[np.int32]
     # True where that token is a target. The first never is: nothing predicts it.
     trained: NDArray[np.bool_]
+    # Where a second sequence starts, if there is one: a pair's rejected side, or a mismatch.
+    second: int = 0
+    # 1 for a reply that is labelled good, and -1 for a bad one.
+    label: int = 0
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -38,9 +45,24 @@ class Tokens:
         trained[:1] = False
         return Tokens(self.ids[start:stop], trained)
 
+    def sides(self) -> list["Tokens"]:
+        if not self.second:
+            return [self]
+        return [self.part(0, self.second), self.part(self.second, len(self))]
+
+    def against(self, rejected: "Tokens") -> "Tokens":
+        """Both as one example, which has no target if they give nothing to compare."""
+        ids = np.concatenate([self.ids, rejected.ids])
+        trained = np.concatenate([self.trained, rejected.trained])
+        differ = not np.array_equal(self.ids, rejected.ids)
+        usable = differ and self.trained.any() and rejected.trained.any()
+        return Tokens(ids, trained & usable, len(self))
+
     def digest(self, seed: int = 0) -> bytes:
         """Stored runs depend on these very bytes, for their fingerprint and their split."""
         content = self.ids.tobytes() + self.trained.tobytes()
+        if self.second or self.label:
+            content += b":%d:%d" % (self.second, self.label)
         return hashlib.sha256(b"%d:%b" % (seed, content)).digest()
 
 
@@ -77,6 +99,8 @@ class Writer:
         trained = np.concatenate([example.trained for example in examples])
         records = np.zeros(len(examples), RECORD)
         records["length"], records["is_text"] = [len(each.ids) for each in examples], is_text
+        for name in "second", "label":
+            records[name] = [getattr(example, name) for example in examples]
         stops, targets = records["length"].cumsum(), np.flatnonzero(trained)
         starts = stops - records["length"]
         first, last = targets.searchsorted(starts), targets.searchsorted(stops)

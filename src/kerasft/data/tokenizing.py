@@ -78,8 +78,11 @@ def _fill(writer: store.Writer, reader: Reader, tokenizer: Tokenizer) -> None:
 
     def write() -> None:
         chunk, encodings = waiting.popleft()
-        examples = list(map(encoder.mark, chunk, encodings.result()))
-        tokens = writer.add(examples, [example.is_text for example in chunk])
+        examples: list[store.Tokens] = []
+        for example, encoding in zip(chunk, encodings.result(), strict=True):
+            own = encoder.mark(example, encoding)
+            examples.append(examples.pop().against(own) if example.is_rejected else own)
+        tokens = writer.add(examples, [each.is_text for each in chunk if not each.is_rejected])
         findings.largest_id = int(tokens.ids.max(initial=findings.largest_id))
         is_added = np.isin(tokens.ids, added)
         findings.added_ids = sorted({*findings.added_ids, *tokens.ids[is_added].tolist()})
@@ -112,7 +115,8 @@ def _chunks(rendered: Iterator[list[Rendered]]) -> Iterator[list[Rendered]]:
         for example in examples:
             chunk.append(example)
             size += len(example.text or example.tokens or ())
-            if len(chunk) >= _CHUNK_ROWS or size >= _CHUNK_CHARACTERS:
+            is_full = len(chunk) >= _CHUNK_ROWS or size >= _CHUNK_CHARACTERS
+            if is_full and (example.is_text or example is examples[-1]):
                 yield chunk
                 chunk, size = [], 0
     if chunk:

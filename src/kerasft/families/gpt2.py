@@ -35,6 +35,7 @@ def _read(config: Config) -> Spec:
         residual_dropout=config.get("resid_pdrop", 0.1),
         attention_dropout=config.get("attn_pdrop", 0.1),
         initializer_range=config.get("initializer_range", 0.02),
+        narrow_outputs=True,
     )
 
 

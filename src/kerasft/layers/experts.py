@@ -70,8 +70,8 @@ class Experts(MLP):
         return total.astype(x.dtype).reshape(1, *inputs[0].shape)
 
 
-def router_loss(routing: Array, rows: Mapping[str, Array]) -> Array:
-    """Switch Transformer's balancing loss of each example, summed by their trained tokens.
+def router_loss(routing: Array, rows: Mapping[str, Array], shares: Array) -> Array:
+    """Switch Transformer's balancing loss of each example, weighted by its positions' `shares`.
 
     `routing` is the mean over the blocks. Taken over a batch, as in transformers, the loss would
     depend on which examples shared a micro-batch.
@@ -79,8 +79,7 @@ def router_loss(routing: Array, rows: Mapping[str, Array]) -> Array:
     real = rows["padding_mask"].astype(jnp.float32)
     by_example = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=real.shape[1]))
     totals, lengths, weights = (
-        by_example(x, rows["last_query"])
-        for x in (routing * real[..., None, None], real, rows["target_weights"])
+        by_example(x, rows["last_query"]) for x in (routing * real[..., None, None], real, shares)
     )
     losses = (totals[..., 0, :] * totals[..., 1, :]).sum(-1) / jnp.maximum(lengths, 1) ** 2
     return routing.shape[-1] * (losses * weights).sum()

@@ -4,6 +4,7 @@ A block's weights are stacked on a leading axis and sliced by a scan, so a layer
 own variables. Each has `forward(x, scope)`, and the scope supplies the values.
 """
 
+import functools
 import zlib
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,6 +31,8 @@ class Scope:
     distribution: Distribution
     # A random key for each row while training, so that no mesh or micro-batch changes dropout.
     row_keys: Array | None = None
+    # NEFTune's.
+    noise_alpha: float | None = None
     # Whether the values are one device's own, inside a `shard_map`.
     is_local: bool = False
 
@@ -51,9 +54,21 @@ class Scope:
     def dropout(self, x: Array, rate: float, place: str) -> Array:
         if self.row_keys is None or rate == 0:
             return x
-        keys = _fold(self.row_keys, zlib.crc32(place.encode()) >> 1)
+        keys = self._keys_for(place)
         kept = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(keys)
         return jnp.where(kept, x / (1 - rate), 0)
+
+    def noisy(self, x: Array, lengths: Array) -> Array:
+        """NEFTune (Jain et al., 2023), by the length of each position's own example."""
+        if self.row_keys is None or not self.noise_alpha:
+            return x
+        draw = functools.partial(jax.random.uniform, shape=x.shape[1:], minval=-1, maxval=1)
+        bounds = self.noise_alpha * jax.lax.rsqrt(lengths * float(x.shape[-1]))
+        return (x + jax.vmap(draw)(self._keys_for("noise")) * bounds[..., None]).astype(x.dtype)
+
+    def _keys_for(self, place: str) -> Array:
+        assert self.row_keys is not None
+        return _fold(self.row_keys, zlib.crc32(place.encode()) >> 1)
 
 
 def _fold(keys: Array, data: Array | int) -> Array:

@@ -92,6 +92,8 @@ class Spec:
     # Never applied: it is kept so that training can say so.
     attention_dropout: float = 0.0
     initializer_range: float = 0.02
+    # Whether the projections that end attention and the MLP start narrower, the deeper the model.
+    narrow_outputs: bool = False
 
     @property
     def position_limit(self) -> int | None:

@@ -1,34 +1,42 @@
-"""The supervised objective."""
+"""Objectives that are a mean over the trained tokens."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
+import jax.numpy as jnp
 import keras
 from jax import Array
 
-# From (target ids, weights) to the weighted sums of cross-entropy and of right guesses.
-Score = Callable[[Array, Array], tuple[Array, Array]]
+from kerasft.losses.objective import Objective, Rows, Scorer, Sums
 
 
 @keras.saving.register_keras_serializable(package="kerasft")
-class NextToken:
+class NextToken(Objective):
     """Cross-entropy per trained token, over a whole optimizer update. It is the default.
 
     Example:
         model.compile(optimizer="adamw", loss=kerasft.losses.NextToken())
     """
 
-    metric_names = ("loss", "mean_token_accuracy")
+    def sums(self, score: Scorer, rows: Rows, overview: Sums) -> Sums:
+        loss, correct = score.total(weights := rows["target_weights"])
+        return {"loss": loss, "mean_token_accuracy": correct, "count": weights.sum()}
 
-    def sums(self, score: Score, rows: Mapping[str, Array]) -> dict[str, Array]:
-        """Each metric's sum over one micro-batch, and the `count` to divide the sums by."""
-        # Sum here and divide once per update: a mean per micro-batch overweights short replies.
-        loss, correct = score(rows["target_ids"], rows["target_weights"])
-        return {"loss": loss, "mean_token_accuracy": correct, "count": rows["target_weights"].sum()}
 
-    def get_config(self) -> dict[str, Any]:
-        return {}
+class TokenLoss(Objective):
+    """Subclass this for a loss of your own on each trained token's log-probability.
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "NextToken":
-        return cls(**config)
+    Example:
+        class Focal(kerasft.losses.TokenLoss):
+            def per_token(self, log_probability):
+                return -((1 - jax.numpy.exp(log_probability)) ** 2) * log_probability
+    """
+
+    def per_token(self, log_probability: Array) -> Array:
+        """A JAX function, element by element."""
+        raise NotImplementedError
+
+    def sums(self, score: Scorer, rows: Rows, overview: Sums) -> Sums:
+        weights = rows["target_weights"]
+        losses, hits = score.by_token((weights != 0).astype(jnp.float32))
+        # Where there is no target, a function must not be asked for its value at certainty.
+        each = self.per_token(jnp.where(weights != 0, -losses, -1.0))
+        loss, correct = (each * weights).sum(), (hits * weights).sum()
+        return {"loss": loss, "mean_token_accuracy": correct, "count": weights.sum()}

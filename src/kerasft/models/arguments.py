@@ -7,9 +7,11 @@ import jax
 import keras
 import numpy as np
 
-from kerasft.errors import InputError
-from kerasft.layers.spec import Spec
+from kerasft.data.dataset import Dataset
+from kerasft.errors import InputError, require_at_least
+from kerasft.layers.spec import Lora, Spec
 from kerasft.losses import NextToken
+from kerasft.losses.objective import Objective
 from kerasft.notices import notify, warn
 from kerasft.ops.quantization import SCHEMES, Scheme
 
@@ -54,8 +56,8 @@ def scheme(name: object) -> Scheme:
     return SCHEMES[name]
 
 
-def objective(loss: Any) -> NextToken:
-    if isinstance(loss, NextToken):
+def objective(loss: Any) -> Objective:
+    if isinstance(loss, Objective):
         return loss
     # What KerasNLP's examples pass means the same.
     is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
@@ -66,6 +68,33 @@ def objective(loss: Any) -> NextToken:
         "loss must be one of kerasft.losses, or left out for next-token cross-entropy. "
         f"Received: {loss!r}."
     )
+
+
+def check_noise(alpha: float | None, loss: Objective) -> None:
+    require_at_least("neftune_noise_alpha", alpha, 0)
+    if alpha and loss.kind != "demos":
+        raise InputError(
+            f"NEFTune's noise would hide the difference that {type(loss).__name__} measures. "
+            "Drop neftune_noise_alpha."
+        )
+
+
+def check_data(x: Any, loss: Objective) -> None:
+    if isinstance(x, Dataset):
+        x.corpus.require(loss.kind)
+    elif loss.kind != "demos":
+        raise InputError(
+            f"{type(loss).__name__} needs preferences from kerasft.load_dataset, given to fit or "
+            f"evaluate. Received: {type(x).__name__}."
+        )
+
+
+def say_what_is_not_applied(spec: Spec, lora: Lora | None, loss: Objective) -> None:
+    rates = spec.attention_dropout, spec.embedding_dropout, spec.residual_dropout
+    if loss.kind != "demos" and (any(rates) or (lora and lora.dropout)):
+        notify("No dropout is applied under a preference loss.")
+    elif rates[0]:
+        notify(f"The config's attention dropout ({rates[0]}) is not applied; other dropout is.")
 
 
 def check_fit_on_dataset(**options: Any) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -113,11 +114,14 @@ class Backbone(keras.Model):
         """Norm scales start at one, biases at zero, and the rest from a narrow normal."""
 
         def normal(index: int, shape: tuple[int, ...]) -> Array:
-            key = jax.random.fold_in(jax.random.key(seed), index)
-            return jax.random.normal(key, shape) * self.spec.initializer_range
+            key, spread = jax.random.fold_in(jax.random.key(seed), index), spec.initializer_range
+            if spec.narrow_outputs and weights[index].key.endswith(("out/kernel", "down/kernel")):
+                spread /= math.sqrt(2 * spec.depth)
+            return jax.random.normal(key, shape) * spread
 
+        spec, weights = self.spec, sorted(self.base_weights(), key=lambda weight: weight.key)
         one = functools.partial(jnp.full, fill_value=1 - self.spec.norm_offset)
-        for index, weight in enumerate(sorted(self.base_weights(), key=lambda w: w.key)):
+        for index, weight in enumerate(weights):
             if weight.name != "bias":
                 weight.generate(one if weight.name == "scale" else functools.partial(normal, index))
 
@@ -210,6 +214,7 @@ class Backbone(keras.Model):
         x = self.token_embedding.forward(start.x, scope)
         if self.spec.embedding_scale != 1:
             x *= self.spec.embedding_scale
+        x = scope.noisy(x, lengths)
         if self.spec.position_limit:
             x += self.position_embedding.forward(positions, scope)
         flow = start._replace(x=scope.dropout(x, self.spec.embedding_dropout, "embedding"))

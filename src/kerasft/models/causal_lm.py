@@ -61,6 +61,7 @@ class CausalLM(Trainer):
         load_in_8bit: bool | None = None,
         load_in_4bit: bool | None = None,
         load_weights: bool = True,
+        seed: int = 0,
         check_memory: bool = True,
     ) -> "CausalLM":
         """Loads a model, sharded over the current mesh or else over all devices.
@@ -76,7 +77,8 @@ class CausalLM(Trainer):
             quantize: `int8` or `nf4` holds the blocks' projections as frozen codes. By default an
                 adapter's or a run's base is as it was in training; `False` gives the original.
             load_in_8bit, load_in_4bit: The same, as transformers spells it.
-            load_weights: If false, the weights are random and none are downloaded.
+            load_weights: If false, none are downloaded, and they start as the family's do.
+            seed: Decides those starting values.
             check_memory: Whether loading, `fit` and `evaluate` refuse work that is not expected to
                 fit in the devices' memory.
 
@@ -95,7 +97,7 @@ class CausalLM(Trainer):
         dtype = dtype or preset.saved_dtype
         backbone = placement.new_backbone(preset.config, dtype, check_memory, name)
         with budget.explaining(lambda: None):
-            return cls(backbone, origins.load(preset, backbone, load_weights), tokenizer)
+            return cls(backbone, origins.load(preset, backbone, load_weights, seed), tokenizer)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(checked_arrays(inputs, self.backbone.spec), *args, **kwargs)

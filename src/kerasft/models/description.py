@@ -46,7 +46,7 @@ def of_run(model: keras.Model, data: Dataset) -> dict[str, Any]:
         **{f"config's {name}": value for name, value in _config(model).items()},
         "dtype": model.dtype_policy.name,
         "quantize": model.quantization,
-        "router_aux_loss_coef": model.router_aux_loss_coef,
+        **model.learning_settings(),
         "lora": lora and lora.as_json(),
         "trainable weights": sorted(weight.key for weight in model.trainable_weights),
         "optimizer": type(model.optimizer).__name__,

@@ -1,18 +1,27 @@
 """Gives a dataset to Keras's loop step by step."""
 
 import keras
+import numpy as np
+from numpy.typing import NDArray
 
 from kerasft.data.dataset import Dataset
 from kerasft.data.rows import Batch, grouped
 from kerasft.distribution.mesh import Distribution
+from kerasft.losses.replies import REFERENCES
 
 
 class Feed(keras.utils.PyDataset):
     """The steps from `start` to `stop`, in order. For a mesh: padded, and this host's rows."""
 
-    def __init__(self, data: Dataset, distribution: Distribution | None = None) -> None:
+    def __init__(
+        self,
+        data: Dataset,
+        distribution: Distribution | None = None,
+        references: NDArray[np.float32] | None = None,
+    ) -> None:
         super().__init__()
         self.data, self.start, self.stop = data, 0, len(data)
+        self._references = references
         self._width, self._steps, self._first = *data.shape[:2], 0
         if distribution:
             width, self._steps = distribution.shape.padded_batch(*data.shape[:2])
@@ -25,4 +34,6 @@ class Feed(keras.utils.PyDataset):
     def __getitem__(self, index: int) -> tuple[Batch]:
         places = range(self._first, self._first + self._width * self._steps)
         rows = self.data.rows(self.start + index, places)
+        if self._references is not None:
+            rows |= zip(REFERENCES, self._references[:, rows["examples"]], strict=True)
         return (grouped(rows, self._width) if self._steps > 1 else rows,)

@@ -12,7 +12,7 @@ from kerasft.data.dataset import Dataset
 from kerasft.errors import InputError
 from kerasft.layers.spec import Spec
 
-Rows = dict[str, Array]
+Rows = Mapping[str, Array]
 _KERAS_BATCH_SIZE = 32
 
 
@@ -64,7 +64,8 @@ def as_training_rows(data: Any, spec: Spec) -> Rows:
     weights = (mask & (y >= 0)).astype(jnp.float32)
     if sample_weight is not None:
         weights *= sample_weight.reshape(len(ids), -1)
-    return rows | {
+    return {
+        **rows,
         "target_ids": y.astype(jnp.int32),
         "target_weights": weights,
         "row_seeds": jnp.arange(len(ids))[:, None],

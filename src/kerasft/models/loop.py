@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 import keras
+from etils import epath
 
 from kerasft.data.dataset import Dataset
 from kerasft.distribution import hosts
@@ -70,6 +71,14 @@ class Managed(keras.callbacks.Callback):
 
     def template_date(self) -> datetime.date | None:
         """The day that the chat template was told it is, in a run that this callback resumes."""
+        return None
+
+    def evaluates(self) -> list[Dataset]:
+        """The data that it will ask the model to evaluate."""
+        return []
+
+    def references_folder(self) -> epath.Path | None:
+        """Where a run that it resumes keeps the reference's scores."""
         return None
 
     @property

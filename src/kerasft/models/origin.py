@@ -72,10 +72,10 @@ def _by_full_name(stored: Mapping[str, Stored], backbone: Backbone) -> dict[str,
     return naming.by_full_name(stored, backbone.family, backbone.spec.tied_head)
 
 
-def load(preset: Preset, backbone: Backbone, load_weights: bool) -> Origin:
+def load(preset: Preset, backbone: Backbone, load_weights: bool, seed: int) -> Origin:
     family = preset.family
     if not load_weights:
-        backbone.randomize()
+        backbone.randomize(seed)
         return Origin(preset.config, preset.generation_config())
     if preset.checkpoints:
         return checkpoints.first_whole(preset.checkpoints, lambda p: _load_saved(p, backbone))[1]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import jax
@@ -14,26 +14,29 @@ from jax import Array
 from kerasft.distribution.rules import Axes
 from kerasft.distribution.weights import Values
 from kerasft.layers.experts import router_loss
-from kerasft.losses import NextToken
+from kerasft.layers.part import Scope
+from kerasft.losses.objective import Objective, Scorer, Sums
+from kerasft.losses.replies import scores_by_example
 from kerasft.models import budget, inputs
 from kerasft.models.backbone import Backbone
 from kerasft.models.inputs import Rows
+from kerasft.models.means import per_count
 from kerasft.notices import notify
-from kerasft.ops.cross_entropy import Walk, cross_entropy
+from kerasft.ops.cross_entropy import Walk, cross_entropy, token_losses
 from kerasft.planning import report, search
 from kerasft.planning.work import Split, Work
 
-Sums = dict[str, Array]
 T = TypeVar("T")
 
 
 @dataclass
 class Step:
     backbone: Backbone
-    objective: NextToken
+    objective: Objective
     gradient_checkpointing: bool | None = None
     # In place of the config's.
     router_aux_loss_coef: float | None = None
+    neftune_noise_alpha: float | None = None
     # The optimizer's values for each one that trains.
     slots: float = 0
     # The latest that was made, to explain an error by.
@@ -43,6 +46,15 @@ class Step:
     def router_weight(self) -> float | None:
         mixture, given = self.backbone.spec.mixture, self.router_aux_loss_coef
         return mixture.loss_coefficient if mixture and given is None else given
+
+    def learning_settings(self) -> dict[str, Any]:
+        """What it does to the gradient. Each is `None` for plain next-token training."""
+        own = {type(self.objective).__name__: self.objective.get_config()}
+        return {
+            "loss": None if own == {"NextToken": {}} else keras.saving.serialize_keras_object(own),
+            "router_aux_loss_coef": self.router_weight,
+            "neftune_noise_alpha": self.neftune_noise_alpha or None,
+        }
 
     def make_plan(
         self, shape: Sequence[int], training: bool, any_mesh: bool = False
@@ -68,7 +80,13 @@ class Step:
 
     def evaluate(self, values: Values, rows: Rows) -> Sums:
         split = self.make_plan(rows["token_ids"].shape, training=False).split
-        return self._add_up(lambda micro: self._sums(values, micro, split), rows, split)
+        overview = self._overview(values, rows, split)
+        return self._add_up(lambda micro: self._sums(values, micro, split, overview), rows, split)
+
+    def scores(self, values: Values, rows: Rows, examples: int) -> Sums:
+        """The log-probabilities of these rows' examples, at their places among all the data's."""
+        split = self.make_plan(rows["token_ids"].shape, training=False).split
+        return self._forward(values, rows, split, functools.partial(scores_by_example, examples))
 
     def gradients(
         self, trainable: Values, frozen: Values, rows: Rows, iteration: Array
@@ -82,10 +100,13 @@ class Step:
         split, train_head = plan.split, self.backbone.head_layer().table.key in trainable
         key = jax.random.fold_in(jax.random.key(0), iteration)
         shardings = {w.key: w.sharding for w in self.backbone.weights if w.key in trainable}
+        overview = self._overview({**frozen, **trainable}, rows, split)
 
         def loss(trainable: Values, micro: Rows) -> tuple[Array, Sums]:
             row_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, micro["row_seeds"][:, 0])
-            sums = self._sums({**frozen, **trainable}, micro, split, row_keys, train_head)
+            # Dropout would make the model differ from a reference that it equals.
+            keys = row_keys if self.objective.kind == "demos" else None
+            sums = self._sums({**frozen, **trainable}, micro, split, overview, keys, train_head)
             weight = self.router_weight
             return sums["loss"] + weight * sums["aux_loss"] if weight else sums["loss"], sums
 
@@ -94,32 +115,56 @@ class Step:
             return jax.lax.with_sharding_constraint(gradients, shardings), sums
 
         gradients, sums = self._add_up(differentiate, rows, split)
-        return {name: per_count(gradient, sums) for name, gradient in gradients.items()}, sums
+        return {name: per_count(total, sums["count"]) for name, total in gradients.items()}, sums
+
+    def _overview(self, values: Values, rows: Rows, split: Split) -> Sums:
+        return self.objective.overview(rows, functools.partial(self._forward, values, rows, split))
+
+    def _forward(
+        self, values: Values, rows: Rows, split: Split, use: Callable[[Scorer, Rows], Sums]
+    ) -> Sums:
+        def work(micro: Rows) -> Sums:
+            return use(self._scorer(self.backbone.scope(values), micro, split, False)[0], micro)
+
+        return self._add_up(work, rows, split)
 
     def _sums(
         self,
         values: Values,
         rows: Rows,
         split: Split,
+        overview: Sums,
         row_keys: Array | None = None,
         train_head: bool = False,
     ) -> Sums:
-        distribution, scope = self.backbone.distribution, self.backbone.scope(values, row_keys)
+        scope = replace(self.backbone.scope(values, row_keys), noise_alpha=self.neftune_noise_alpha)
+        score, routing = self._scorer(scope, rows, split, train_head)
+        sums = self.objective.sums(score, rows, overview)
+        if routing is not None:
+            sums["aux_loss"] = router_loss(routing, rows, self.objective.shares(rows))
+        return sums
+
+    def _scorer(
+        self, scope: Scope, rows: Rows, split: Split, train_head: bool
+    ) -> tuple[Scorer, Array | None]:
+        """Runs the blocks, and gives the way on through the head, with any routing."""
+        distribution = self.backbone.distribution
         hidden, routing = self.backbone.hidden(scope, rows, split.keep_products)
         layer, chunk = self.backbone.head_layer(), self.backbone.hardware.loss_chunk
         weight = layer.table
         by_token: Axes
         if split.spread_head:
             by_token, by_entry = ("pooled_rows", None), "spread_vocabulary"
-            head = values[weight.key].astype(scope.dtype)
+            head = scope.values[weight.key].astype(scope.dtype)
         else:
             by_token, by_entry, head = ("rows", "length"), "vocabulary", scope.read(weight)
         tokens = distribution.spec(by_token, hidden.shape[:2])
         axes, cap = split.mesh.mesh_axes(by_entry), self.backbone.spec.logit_cap
         walk = Walk(distribution.mesh, tokens, axes, chunk, train_head, layer.row_ids, cap)
-        score = functools.partial(cross_entropy, walk, hidden, head, layer.own_rows(scope))
-        sums = self.objective.sums(score, rows)
-        return sums if routing is None else sums | {"aux_loss": router_loss(routing, rows)}
+        given = walk, hidden, head, layer.own_rows(scope), rows["target_ids"]
+        return Scorer(
+            *(functools.partial(f, *given) for f in (cross_entropy, token_losses))
+        ), routing
 
     def _add_up(self, work: Callable[[Rows], T], rows: Rows, split: Split) -> T:
         """Sums `work` over micro-batches, which each take some of every device's rows."""
@@ -147,10 +192,6 @@ class Step:
             # An epoch's last batch ends in empty rows, which need no work.
             used = (stacked["target_weights"] != 0).any((1, 2)) * (jnp.arange(shape[1]) + 1)
             return jax.lax.fori_loop(0, used.max(), add, zeros)
-
-
-def per_count(total: Array, sums: Sums) -> Array:
-    return total / jnp.where(sums["count"] == 0, 1, sums["count"])
 
 
 def apply_if_finite(
@@ -181,15 +222,3 @@ def learning_rate(optimizer: keras.optimizers.Optimizer, slots: Sequence[Array])
     with keras.StatelessScope(state_mapping=list(zip(optimizer.variables, slots, strict=True))):
         convert = keras.ops.convert_to_tensor
         return convert(optimizer.iterations), convert(optimizer.learning_rate, "float32")
-
-
-def record(
-    metrics: Sequence[keras.metrics.Mean], state: Sequence[Array], sums: Sums
-) -> tuple[list[Array], Sums]:
-    """Adds a batch to the running means, by its count. Gives their state and their results."""
-    variables = [variable for metric in metrics for variable in metric.variables]
-    with keras.StatelessScope(state_mapping=list(zip(variables, state, strict=True))) as scope:
-        for metric in metrics:
-            metric.update_state(per_count(sums[metric.name], sums), sample_weight=sums["count"])
-        results = {metric.name: metric.result() for metric in metrics}
-    return [scope.get_current_value(variable) for variable in variables], results

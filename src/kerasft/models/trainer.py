@@ -17,10 +17,12 @@ from kerasft.distribution.weights import Weight
 from kerasft.errors import InputError
 from kerasft.layers.spec import CODES_CANNOT_LEARN, DEFAULT_RANK
 from kerasft.losses import NextToken
-from kerasft.models import arguments, budget, inputs, loop, placement, step, token_rows
+from kerasft.losses.objective import Sums
+from kerasft.models import arguments, budget, inputs, loop, means, placement, step, token_rows
 from kerasft.models.backbone import Backbone
 from kerasft.models.feed import Feed
 from kerasft.models.loop import Cursor
+from kerasft.models.references import References
 from kerasft.models.step_function import State, StepFunction, fetching
 from kerasft.notices import notify, warn
 from kerasft.optimizers import AdamW
@@ -38,10 +40,7 @@ class Trainer(private_keras.LoopChanges, keras.Model):
         # The weights that the compiled functions, and the optimizer, were made for.
         self._traced_for = self._optimizing = ""
         self._arranged_for_training = False
-        with backbone.distribution.scope():
-            self._accuracy = keras.metrics.Mean(name="mean_token_accuracy")
-            if backbone.spec.mixture:
-                self._aux_loss = keras.metrics.Mean(name="aux_loss")
+        self._means, self._references = means.Means(), References()
         self.built = True
 
     def compile(
@@ -51,6 +50,7 @@ class Trainer(private_keras.LoopChanges, keras.Model):
         *,
         gradient_checkpointing: bool | None = None,
         router_aux_loss_coef: float | None = None,
+        neftune_noise_alpha: float | None = None,
         **kwargs: Any,
     ) -> None:
         """Chooses the optimizer and the objective. The weights that will train become float32.
@@ -59,24 +59,33 @@ class Trainer(private_keras.LoopChanges, keras.Model):
 
         Args:
             optimizer: A Keras optimizer, or `None` to evaluate only. `"auto"` is AdamW with
-                clipping at 1, at a rate of 2e-4 under LoRA and 2e-5 otherwise.
-            loss: `kerasft.losses.NextToken()` by default.
+                clipping at 1, at a rate of 2e-4 under LoRA and 2e-5 otherwise; for preferences,
+                at a twentieth of that.
+            loss: One of `kerasft.losses`; `NextToken()` by default. A preference loss keeps its
+                reference until `compile` is given another loss object.
             gradient_checkpointing: Whether the backward pass recomputes each block's matrix
                 products, to save memory. By default it does where memory is short.
             router_aux_loss_coef: The weight of the loss that spreads tokens over a mixture's
                 experts. By default, the config's.
+            neftune_noise_alpha: The size of the noise that is added to token vectors in `fit`.
 
         Example:
             model.compile(optimizer=keras.optimizers.AdamW(2e-4))
         """
         backbone, objective = self.backbone, arguments.objective(loss)
         backbone.spec.require_router(router_aux_loss_coef)
-        self._step = step.Step(backbone, objective, gradient_checkpointing, router_aux_loss_coef)
+        arguments.check_noise(neftune_noise_alpha, objective)
+        if objective is not self._step.objective:
+            self._references = References()
+        options = gradient_checkpointing, router_aux_loss_coef, neftune_noise_alpha
+        self._step = step.Step(backbone, objective, *options)
         arguments.check_compile(kwargs)
         with self._on_mesh():
             if optimizer == "auto":
                 rate = 2e-4 if backbone.lora or backbone.scheme else 2e-5
-                optimizer = AdamW(rate, global_clipnorm=1.0)
+                optimizer = AdamW(
+                    rate if objective.kind == "demos" else rate / 20, global_clipnorm=1.0
+                )
             optimizer = keras.optimizers.get(optimizer)
             arguments.check_optimizer(optimizer)
             if optimizer is not None and backbone.scheme and not backbone.lora:
@@ -85,13 +94,18 @@ class Trainer(private_keras.LoopChanges, keras.Model):
             if optimizer is not self.__dict__.get("optimizer"):
                 self._optimizing = ""
             super().compile(optimizer=optimizer, **kwargs)
+            routed = ["aux_loss"] if backbone.spec.mixture else []
+            self._means = means.Means([*objective.metric_names[1:], *routed])
             if optimizer is not None:
                 self._promote()
         self._step.slots = budget.slots_per_weight(optimizer, self.trainable_weights)
 
     @property
-    def router_aux_loss_coef(self) -> float | None:
-        return self._step.router_weight
+    def metrics(self) -> list[keras.metrics.Metric]:
+        return [*super().metrics, *self._means.metrics]
+
+    def learning_settings(self) -> dict[str, Any]:
+        return self._step.learning_settings()
 
     def _promote(self) -> None:
         """In bfloat16 a small update rounds to nothing, and training stalls."""
@@ -107,6 +121,7 @@ class Trainer(private_keras.LoopChanges, keras.Model):
             "loss": self._step.objective,
             "gradient_checkpointing": self._step.gradient_checkpointing,
             "router_aux_loss_coef": self._step.router_aux_loss_coef,
+            "neftune_noise_alpha": self._step.neftune_noise_alpha,
         }
         built = self.optimizer is not None and self.optimizer.built
         return {**keras.saving.serialize_keras_object(config), "optimizer_built": built}
@@ -140,8 +155,9 @@ class Trainer(private_keras.LoopChanges, keras.Model):
         """
         if not self.compiled or self.optimizer is None:
             raise InputError("fit needs an optimizer. Call model.compile(optimizer=...) first.")
-        if rate := self.backbone.spec.attention_dropout:
-            notify(f"The config's attention dropout ({rate}) is not applied; other dropout is.")
+        objective = self._step.objective
+        arguments.check_data(x, objective)
+        arguments.say_what_is_not_applied(self.backbone.spec, self.backbone.lora, objective)
         cursor, given = Cursor(), keras.tree.flatten(callbacks or [])
         if isinstance(x, Dataset):
             x = loop.as_first_dated(x, given, kwargs)
@@ -152,8 +168,14 @@ class Trainer(private_keras.LoopChanges, keras.Model):
         if isinstance(x, Dataset):
             token_rows.thaw(self, x)
         self._arrange(x, batch_size, training=True)
-        if isinstance(kwargs.get("validation_data"), Dataset | str):
-            kwargs["validation_data"] = self._feed(self._checked(kwargs["validation_data"]))
+        managed = [callback for callback in given if isinstance(callback, loop.Managed)]
+        held_out = [data for callback in managed for data in callback.evaluates()]
+        if isinstance(validation := kwargs.get("validation_data"), Dataset | str):
+            held_out.append(self._checked(validation))
+        folders = filter(None, (callback.references_folder() for callback in managed))
+        self._score_references([x, *held_out], list(folders))
+        if isinstance(validation, Dataset):
+            kwargs["validation_data"] = self._feed(validation)
         x = self._feed(x)
         arguments.check_targets(x, y)
         shown = any(getattr(callback, "shows_progress", False) for callback in given)
@@ -193,6 +215,8 @@ class Trainer(private_keras.LoopChanges, keras.Model):
         x, verbose = self._checked(x), verbose if hosts.is_first() else 0
         if not self._arranged_for_training:
             self._arrange(x, batch_size, training=False)
+        if not isinstance(x, Feed) and self._references.of(x) is None:
+            self._score_references([x])
         with self._on_mesh():
             self._prepare()
             return super().evaluate(self._feed(x), y, batch_size, verbose, *args, **kwargs)
@@ -206,11 +230,13 @@ class Trainer(private_keras.LoopChanges, keras.Model):
             return super().predict(x, *args, **kwargs)
 
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        arguments.check_data({}, self._step.objective)
         with self._on_mesh():
             self._prepare()
             return super().train_on_batch(*args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        arguments.check_data({}, self._step.objective)
         with self._on_mesh():
             self._prepare()
             return super().test_on_batch(*args, **kwargs)
@@ -238,8 +264,17 @@ class Trainer(private_keras.LoopChanges, keras.Model):
                 placement.move(backbone, self._state(), mesh)
                 self._traced_for = ""
 
+    def _score_references(self, datasets: Sequence[Any], folders: Sequence[Any] = ()) -> None:
+        for data in datasets:
+            arguments.check_data(data, self._step.objective)
+        if self._step.objective.uses_reference:
+            with self._on_mesh():
+                self._references.prepare(self._step, datasets, folders)
+
     def _feed(self, x: Any) -> Any:
-        return Feed(x, self.backbone.distribution) if isinstance(x, Dataset) else x
+        if not isinstance(x, Dataset):
+            return x
+        return Feed(x, self.backbone.distribution, self._references.of(x))
 
     def _checked(self, x: Any) -> Any:
         spec = self.backbone.spec
@@ -311,7 +346,7 @@ class Trainer(private_keras.LoopChanges, keras.Model):
         function = StepFunction(step, changing, shardings)
         return function.eager if self.run_eagerly or not self.jit_compile else function
 
-    def train_step(self, state: State, data: Any) -> tuple[step.Sums, State]:
+    def train_step(self, state: State, data: Any) -> tuple[Sums, State]:
         trainable, frozen, slots, metric_state = state
         rows = inputs.as_training_rows(data, self.backbone.spec)
         iteration, learning_rate = step.learning_rate(self.optimizer, slots)
@@ -326,18 +361,20 @@ class Trainer(private_keras.LoopChanges, keras.Model):
             self.optimizer, (trainable, slots), gradients, sums
         )
         counted = jax.tree.map(lambda total: jnp.where(applied, total, 0), sums)
-        metric_state, _ = step.record(self.metrics, metric_state, counted)
-        logs = {metric.name: step.per_count(sums[metric.name], sums) for metric in self.metrics}
-        logs |= {"grad_norm": norm, "learning_rate": learning_rate}
+        metric_state, _ = means.record(self.metrics, metric_state, counted)
+        logs = means.of_step(self.metrics, sums) | {
+            "grad_norm": norm,
+            "learning_rate": learning_rate,
+        }
         logs["tokens"] = rows["padding_mask"].sum()
         return logs, (trainable, frozen, slots, metric_state)
 
-    def test_step(self, state: State, data: Any) -> tuple[step.Sums, State]:
+    def test_step(self, state: State, data: Any) -> tuple[Sums, State]:
         trainable, frozen, metric_state = state
         weights = [*self.trainable_variables, *self.non_trainable_variables]
         rows = inputs.as_training_rows(data, self.backbone.spec)
         sums = self._step.evaluate(_by_key(weights, [*trainable, *frozen]), rows)
-        metric_state, logs = step.record(self.metrics, metric_state, sums)
+        metric_state, logs = means.record(self.metrics, metric_state, sums)
         return logs, (trainable, frozen, metric_state)
 
 

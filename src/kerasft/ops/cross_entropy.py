@@ -17,6 +17,7 @@ from jax.sharding import Mesh, PartitionSpec
 from kerasft.ops.capping import before_cap, capped
 
 _dot = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+_EACH = ("losses", "hits")
 
 
 @dataclass(frozen=True)
@@ -71,20 +72,53 @@ def _backward(
 cross_entropy.defvjp(_forward, _backward)
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def token_losses(
+    walk: Walk, hidden: Array, head: Array, rows: Array | None, targets: Array, weights: Array
+) -> tuple[Array, Array]:
+    """The terms of `cross_entropy`'s two sums, each `[rows, length]`, for any function of them.
+
+    If the head learns, the backward pass walks the logits again.
+    """
+    found = _over_mesh(walk, _EACH, hidden, head, rows, targets, weights)
+    return found["losses"], found["hits"]
+
+
+def _forward_each(walk: Walk, *inputs: Any) -> tuple[tuple[Array, Array], Any]:
+    hidden, _, rows, *_ = inputs
+    if walk.train_head or rows is not None:
+        return token_losses(walk, *inputs), (None, inputs)
+    found = _over_mesh(walk, (*_EACH, "d_hidden"), *inputs)
+    return (found["losses"], found["hits"]), (found["d_hidden"].astype(hidden.dtype), None)
+
+
+def _backward_each(walk: Walk, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
+    d_hidden, inputs = saved
+    if inputs is None:
+        return (d_hidden * cotangents[0][..., None]).astype(d_hidden.dtype), None, None, None, None
+    hidden, head, rows, targets, weights = inputs
+    weights = jnp.where(weights == 0, 0, weights * cotangents[0])
+    return *_forward(walk, hidden, head, rows, targets, weights)[1], None, None
+
+
+token_losses.defvjp(_forward_each, _backward_each)
+
+
 def _over_mesh(
-    walk: Walk, gradients: tuple[str, ...], hidden: Array, head: Array, *others: Array | None
+    walk: Walk, wanted: tuple[str, ...], hidden: Array, head: Array, *others: Array | None
 ) -> dict[str, Array]:
     vocabulary, by_vocabulary = len(head), PartitionSpec(walk.vocabulary_axes)
     head = jnp.pad(head, [(0, -vocabulary % walk.slices), (0, 0)])
     token_axes = tuple(jax.tree.leaves(tuple(walk.tokens)))
-    split = {"d_hidden": walk.tokens, "d_head": by_vocabulary}
-    specs = {name: split.get(name, PartitionSpec()) for name in ("loss", "correct", *gradients)}
+    split = {"d_head": by_vocabulary} | dict.fromkeys(("d_hidden", *_EACH), walk.tokens)
+    specs = {name: split.get(name, PartitionSpec()) for name in ("loss", "correct", *wanted)}
     summed = {"d_hidden": walk.vocabulary_axes, "d_rows": token_axes + walk.vocabulary_axes}
+    summed |= dict.fromkeys(_EACH, ())
 
     def on_device(*arrays: Any) -> dict[str, Array]:
         return {
             name: lax.psum(value, summed.get(name, token_axes))
-            for name, value in _sum_chunks(walk, gradients, vocabulary, *arrays).items()
+            for name, value in _sum_chunks(walk, wanted, vocabulary, *arrays).items()
         }
 
     in_specs = (walk.tokens, by_vocabulary, PartitionSpec(), walk.tokens, walk.tokens)
@@ -94,7 +128,7 @@ def _over_mesh(
 
 
 def _sum_chunks(
-    walk: Walk, gradients: tuple[str, ...], vocabulary: int, *arrays: Array
+    walk: Walk, wanted: tuple[str, ...], vocabulary: int, *arrays: Array
 ) -> dict[str, Array]:
     hidden, head, rows, targets, weights = arrays
     axis, size = walk.vocabulary_axes, min(walk.chunk, weights.size)
@@ -126,10 +160,12 @@ def _sum_chunks(
         peak = lax.pmax(logits.max(1, keepdims=True), axis)
         odds = jnp.exp(logits - peak)
         total = lax.psum(odds.sum(1, keepdims=True), axis)
-        sums = sums | {
-            "loss": sums["loss"] + (weight * (jnp.log(total) + (peak - picked))).sum(),
-            "correct": sums["correct"] + (weight * (picked == peak)).sum(),
-        }
+        terms = weight * (jnp.log(total) + (peak - picked)), weight * (picked == peak)
+        sums = dict(sums)
+        for name, each, term in zip(("loss", "correct"), _EACH, terms, strict=True):
+            sums[name] += term.sum()
+            if each in sums:
+                sums[each] = sums[each].at[index].set(term)
         d_logits = odds * (weight / total) - jnp.where(ids == target, weight, 0)
         d_logits = before_cap(d_logits, logits, walk.logit_cap).astype(head.dtype)
         d_states: Array | int = 0
@@ -147,11 +183,12 @@ def _sum_chunks(
 
     shapes = {"loss": (), "correct": (), "d_hidden": chunks[0].shape, "d_head": head.shape}
     shapes["d_rows"] = len(walk.row_ids), head.shape[1]
-    start = {name: jnp.zeros(shapes[name], jnp.float32) for name in ("loss", "correct", *gradients)}
+    shapes |= dict.fromkeys(_EACH, chunks[2].shape)
+    start = {name: jnp.zeros(shapes[name], jnp.float32) for name in ("loss", "correct", *wanted)}
     sums: dict[str, Array] = lax.fori_loop(
         0, (jnp.count_nonzero(weights) + size - 1) // size, add_chunk, start
     )
-    if "d_hidden" in sums:
-        flat = sums["d_hidden"].reshape(-1, hidden.shape[-1])
-        sums["d_hidden"] = flat[jnp.argsort(targets_first)].reshape(hidden.shape)
+    for name in (name for name in ("d_hidden", *_EACH) if name in sums):
+        flat = sums[name].reshape(-1, sums[name].shape[-1])[jnp.argsort(targets_first)]
+        sums[name] = flat.reshape(weights.shape if name in _EACH else hidden.shape)
     return sums

@@ -11,14 +11,16 @@ import kerasft
 from kerasft.files import write_text
 from kerasft.formats.source import Source
 
+_METHODS = {"sft": "supervised fine-tuning", "pretrain": "training on plain text"}
 
-def write_card(folder: Path, base: Source | None, facts: Mapping[str, Any]) -> None:
+
+def write_card(folder: Path, base: Source | None, method: str, facts: Mapping[str, Any]) -> None:
     is_adapter = (folder / "adapter_config.json").exists()
     library = "peft" if is_adapter else "transformers"
     header = {
         "library_name": library,
         "pipeline_tag": "text-generation",
-        "tags": ["kerasft", "sft"],
+        "tags": ["kerasft", method.lower()],
     }
     if base:
         facts = {"base model": base.name if base.revision else Path(base.name).name, **facts}
@@ -29,8 +31,9 @@ def write_card(folder: Path, base: Source | None, facts: Mapping[str, Any]) -> N
     write_text(
         folder / "README.md",
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n"
-        f"# A fine-tuned {'LoRA adapter' if is_adapter else 'model'}\n\n"
-        f"Made by supervised fine-tuning with kerasft {kerasft.__version__}. Load it with "
+        f"# A {'fine-tuned' if base else 'trained'} {'LoRA adapter' if is_adapter else 'model'}\n\n"
+        f"Made by {_METHODS.get(method, method)} with kerasft {kerasft.__version__}. "
+        "Load it with "
         f"`kerasft.CausalLM.from_preset` or `{library}.{loader}.from_pretrained`. "
         f"The base model's licence applies.\n\n{table}",
     )

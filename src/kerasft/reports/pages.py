@@ -18,6 +18,10 @@ _CURVES = {
     "loss": "Loss",
     "val_loss": "Held-out loss",
     "mean_token_accuracy": "Token accuracy",
+    "rewards/margins": "Reward margin",
+    "rewards/accuracies": "Reward accuracy",
+    "val_rewards/accuracies": "Held-out reward accuracy",
+    "kl": "Drift from the reference",
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens a second",
@@ -71,7 +75,10 @@ def _charts(histories: Sequence[History]) -> list[Chart]:
     found = (
         charts.chart(
             title,
-            [Curve(each.series(name), i, name == "val_loss") for i, each in enumerate(histories)],
+            [
+                Curve(each.series(name), i, name.startswith("val_"))
+                for i, each in enumerate(histories)
+            ],
         )
         for name, title in _CURVES.items()
     )
@@ -79,7 +86,7 @@ def _charts(histories: Sequence[History]) -> list[Chart]:
 
 
 def _lengths(data: Dataset) -> Chart | None:
-    sizes = np.sort(data.examples.lengths)
+    sizes = np.sort(data.examples.sequence_lengths())
     shares = np.linspace(0, 100, len(sizes) + 1)[1:]
     points = [(sizes[0], 0), *zip(sizes, shares, strict=True)]
     return charts.chart("Examples up to this length, %", [Curve(points)], "tokens")

@@ -14,7 +14,7 @@ from kerasft import files
 from kerasft.errors import InputError, differences, require_readable
 from kerasft.formats import checkpoints
 from kerasft.notices import notify
-from kerasft.runs.settings import FIELDS, HARDWARE, HOSTS, RECORD, Settings
+from kerasft.runs.settings import FIELDS, HARDWARE, HOSTS, LENGTHS, RECORD, Settings
 
 FORMAT_VERSION = 1
 # Where the demo puts its data, before its run begins.
@@ -73,7 +73,7 @@ class RunFolder:
 
     def _go_on_from(self, stored: dict[str, Any], content: dict[str, Any]) -> None:
         before, now = (each[RECORD]["steps"] for each in (stored, content))
-        free = ("epochs", "max_steps") if now >= before else ()
+        free = LENGTHS if now >= before else ()
         if changed := differences(_deciding(stored, free), _deciding(content, free)):
             raise InputError(
                 f"{self.path} holds a run with other settings:\n{changed}\n"
@@ -98,4 +98,5 @@ def own_settings(settings: Settings) -> dict[str, Any]:
 def _deciding(content: dict[str, Any], free: tuple[str, ...]) -> dict[str, Any]:
     record = content.get(RECORD, {})
     settings = {k: v for k, v in content.items() if k not in (RECORD, *_FREE_TO_CHANGE, *free)}
+    settings["command"] = record.get("command", "sft")
     return settings | {name: record.get(name) for name in ("model_revision", "data_fingerprint")}

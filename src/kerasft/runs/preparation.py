@@ -8,6 +8,7 @@ from kerasft.data import defaults, loading
 from kerasft.data.dataset import Batching, Dataset, split
 from kerasft.data.reading import Options
 from kerasft.data.sources import locating
+from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError
 from kerasft.families import adapting
 from kerasft.files import read_text, require_file
@@ -33,6 +34,10 @@ def open_preset(settings: Settings) -> Preset:
     if template := template_file(settings):
         require_file(template)
     preset = Preset(settings.model)
+    if settings.from_scratch:
+        preset.adapter_config = preset.saved_quantize = None
+    if settings.tokenizer:
+        preset.tokenizer = _other_tokenizer(settings.tokenizer, preset)
     if template:
         preset.require_tokenizer().use_template(read_text(template), f"The template {template}")
     elif settings.chat_template == "default":
@@ -42,6 +47,16 @@ def open_preset(settings: Settings) -> Preset:
     if settings.add_tokens:
         preset.require_tokenizer().add_tokens(settings.add_tokens)
     return preset
+
+
+def _other_tokenizer(source: str, preset: Preset) -> Tokenizer:
+    """The config takes its special ids from the tokenizer, and a vocabulary that holds it."""
+    other = Preset(source)
+    tokenizer, ids = other.require_tokenizer(), ("bos_token_id", "eos_token_id", "pad_token_id")
+    size = max(preset.config.get("vocab_size") or 0, tokenizer.vocabulary_size)
+    preset.config |= {name: other.config.get(name) for name in ids} | {"vocab_size": size}
+    tokenizer.context_length = preset.spec.context_length
+    return tokenizer
 
 
 def quantization(settings: Settings, preset: Preset) -> str | None:
@@ -57,7 +72,12 @@ def for_training(asked: Settings, preset: Preset) -> Settings:
         name == n or (False if n == trained and not name else None) for n in ("int8", "nf4")
     )
     asked = replace(asked, load_in_8bit=on_8, load_in_4bit=on_4)
-    asked = replace(asked, use_rslora=asked.use_rslora or None, use_dora=asked.use_dora or None)
+    asked = replace(
+        asked,
+        use_rslora=asked.use_rslora or None,
+        use_dora=asked.use_dora or None,
+        from_scratch=asked.from_scratch or None,
+    )
     if preset.adapter_config:
         if given := [flag(name) for name in ("lora_r", *LORA_OPTIONS) if getattr(asked, name)]:
             raise InputError(
@@ -134,5 +154,7 @@ def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> 
         dtype=dtype,
         load_in_8bit=settings.load_in_8bit,
         load_in_4bit=settings.load_in_4bit,
+        load_weights=not settings.from_scratch,
+        seed=settings.seed,
         check_memory=settings.check_memory,
     )

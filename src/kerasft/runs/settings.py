@@ -60,6 +60,8 @@ class Settings:
         "steps", number(), "N", "passes over the data (default: from its size)")
     max_steps: int | None = _setting(
         "steps", whole(1), "N", "optimizer updates, in place of --epochs")
+    max_tokens: int | None = _setting(
+        "steps", values.amount, "N", "or as many steps as hold this many tokens, as in 500M")
     batch_size: int | None = _setting(
         "steps", whole(1), "N", "rows per micro-batch over all devices (default: from the data)")
     gradient_accumulation_steps: int = _setting(
@@ -70,7 +72,7 @@ class Settings:
     optimizer: str = _setting(
         "optimizer", one_of("adamw"), "NAME", "the optimizer", "adamw")
     learning_rate: float | None = _setting(
-        "optimizer", number(), "RATE", "the peak rate (default: 2e-4 with LoRA, else 2e-5)")
+        "optimizer", number(), "RATE", "the peak rate (default: by the command; it is printed)")
     learning_rate_end: float = _setting(
         "optimizer", number(zero=True), "RATE", "where the decay ends", 0.0)
     scheduler: str = _setting(
@@ -84,6 +86,27 @@ class Settings:
         "optimizer", number(zero=True), "F", "clip the gradient to this norm; 0 for never", 1.0)
     router_aux_loss_coef: float | None = _setting(
         "optimizer", number(zero=True), "F", "the weight of the experts' balancing loss")
+    neftune_noise_alpha: float | None = _setting(
+        "optimizer", number(), "F", "add NEFTune's noise to the token vectors, as with 5")
+
+    loss_type: str | None = _setting(
+        "preferences", one_of("dpo", "sigmoid", "ipo", "orpo", "simpo", "kto"), "NAME",
+        "dpo, ipo, orpo, simpo or kto (default: dpo for pairs, and kto for labels)")
+    beta: float | None = _setting(
+        "preferences", number(), "F", "the rewards' scale (default: 0.1, and 2 for simpo)")
+    label_smoothing: float | None = _setting(
+        "preferences", number(zero=True, below=0.5), "F", "the share of pairs taken to be wrong")
+    simpo_gamma: float | None = _setting(
+        "preferences", number(zero=True), "F", "simpo's margin (default: 0.5)")
+    desirable_weight: float | None = _setting(
+        "preferences", number(zero=True), "F", "kto's weight of a good reply (default: 1)")
+    undesirable_weight: float | None = _setting(
+        "preferences", number(zero=True), "F", "kto's weight of a bad reply (default: 1)")
+
+    from_scratch: bool | None = _setting(
+        "scratch", switch, "", "take only the model's config, and start from random weights")
+    tokenizer: str | None = _setting(
+        "scratch", text, "M", "with --from-scratch: take the tokenizer of this other model")
 
     lora_r: int | None = _setting(
         "model", whole(1), "RANK", "train a LoRA adapter; without it, all weights train")
@@ -165,11 +188,22 @@ FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 # These say where a command runs, and are no part of a run. Only `plan` takes `HARDWARE`.
 HOSTS = ("distributed", "coordinator", "num_processes", "process_id")
 HARDWARE = ("hardware", "devices", "device_memory")
+LENGTHS = ("epochs", "max_steps", "max_tokens")
+PREFERRING, SCRATCH = (
+    tuple(name for name, field in FIELDS.items() if field.metadata["group"] == group)
+    for group in ("preferences", "scratch")
+)
+# The settings that each training command does not have.
+FOREIGN = {
+    "sft": (*PREFERRING, *SCRATCH),
+    "dpo": (*SCRATCH, "neftune_noise_alpha"),
+    "pretrain": PREFERRING,
+}
 QUANTIZING = ("load_in_8bit", "load_in_4bit")
 # The key of run.yaml that describes the run, and sets nothing.
 RECORD = "record"
 # Two ways to say one thing. A flag for either replaces the config's other.
-_ALTERNATIVES = (("epochs", "max_steps"), ("eval_data", "eval_split", "eval_fraction"), QUANTIZING)
+_ALTERNATIVES = (LENGTHS, ("eval_data", "eval_split", "eval_fraction"), QUANTIZING)
 # From a setting to its argument of `enable_lora`.
 LORA_OPTIONS = {
     name: name.removeprefix("lora_")
@@ -195,13 +229,17 @@ def flag(name: str) -> str:
 def read_settings(flags: Mapping[str, Any], config: str | None = None) -> Settings:
     """Flags win over the config file."""
     given = _parse(flags, "")
-    stored = _parse(read_yaml(Path(config).expanduser()), f"{config}: ") if config else {}
+    stored = read_config(config)
     for group in _ALTERNATIVES:
         if given.keys() & group:
             stored = {name: value for name, value in stored.items() if name not in group}
     settings = Settings(**stored | given)
     _check_together(settings)
     return settings
+
+
+def read_config(path: str | None) -> dict[str, Any]:
+    return _parse(read_yaml(Path(path).expanduser()), f"{path}: ") if path else {}
 
 
 def _parse(raw: Mapping[Any, Any], where: str) -> dict[str, Any]:
@@ -241,6 +279,15 @@ def _check_together(settings: Settings) -> None:
         )
     if settings.load_in_8bit and settings.load_in_4bit:
         raise InputError("Give --load-in-8bit or --load-in-4bit, not both.")
+    if settings.max_steps and settings.max_tokens:
+        raise InputError("Give --max-steps or --max-tokens, not both.")
+    if settings.from_scratch and (settings.load_in_8bit or settings.load_in_4bit):
+        raise InputError(
+            "Quantized weights cannot learn, and from scratch they all must. To save memory, give "
+            "--optimizer adamw_8bit instead."
+        )
+    if settings.from_scratch and settings.lora_r:
+        raise InputError("An adapter would leave random weights frozen. Drop --lora-r.")
     adapts = settings.lora_r or settings.load_in_8bit or settings.load_in_4bit
     needs: list[tuple[str, str, object]] = [(name, "--lora-r", adapts) for name in LORA_OPTIONS]
     needs += [
@@ -249,6 +296,7 @@ def _check_together(settings: Settings) -> None:
             "--eval-data or --eval-fraction",
             settings.eval_data or settings.eval_split or settings.eval_fraction,
         ),
+        ("tokenizer", "--from-scratch", settings.from_scratch),
         ("hub_checkpoints", "--push-to-hub", settings.push_to_hub),
         ("sample_steps", "--samples of 1 or more", settings.samples),
         ("learning_rate_end", "--scheduler linear or cosine", settings.scheduler != "constant"),

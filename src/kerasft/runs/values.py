@@ -42,6 +42,14 @@ def token_ids(value: Any) -> list[int]:
         raise ValueError("token ids with commas between them") from None
 
 
+def amount(value: Any) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d{1,2})?)([KMBT]?)", str(value), re.IGNORECASE)
+    number = match and round(float(match[1]) * 1000 ** " KMBT".index(match[2].upper() or " "))
+    if not number:
+        raise ValueError("a whole number from 1, as in 20000, 500M or 2B")
+    return number
+
+
 def switch(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false")

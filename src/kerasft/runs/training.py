@@ -1,4 +1,4 @@
-"""Supervised fine-tuning: the calls of the README's example, driven by settings."""
+"""A training command: the calls of the README's example, driven by settings."""
 
 import contextlib
 import datetime
@@ -13,7 +13,7 @@ from kerasft.data.sources.locating import is_remote
 from kerasft.errors import InputError
 from kerasft.formats import checkpoints
 from kerasft.notices import count, notify, warn
-from kerasft.runs import launch, preparation
+from kerasft.runs import launch, objectives, preparation
 from kerasft.runs.folder import RunFolder, own_settings
 from kerasft.runs.settings import RECORD, Settings, lora_options
 
@@ -28,7 +28,8 @@ class Run:
         losses: The held-out loss `before` and `after`, once it has trained.
     """
 
-    def __init__(self, asked: Settings, began: float | None = None) -> None:
+    def __init__(self, asked: Settings, began: float | None = None, command: str = "sft") -> None:
+        self.command = command
         self._began, self._held = began or time.monotonic(), contextlib.ExitStack()
         self.losses: dict[str, float] = {}
         launch.start(asked)
@@ -49,7 +50,9 @@ class Run:
         if date := self._stored.get(RECORD, {}).get("template_date"):
             preset.require_tokenizer().date = datetime.date.fromisoformat(str(date))
         self.data, self.held_out = preparation.load_data(asked, preset)
+        asked = objectives.resolved(self.command, asked, self.data.corpus)
         for data in filter(None, (self.data, self.held_out)):
+            objectives.check_data(self.command, asked, data.corpus)
             preparation.check_data(asked, data, preset)
             notify(data.summary())
         if self.held_out and (shared := statistics.shared_examples(self.data, self.held_out)):
@@ -58,7 +61,8 @@ class Run:
                 "so the held-out loss will flatter the model."
             )
         epochs = asked.epochs or defaults.epochs(len(self.data))
-        self.steps = asked.max_steps or math.ceil(round(epochs * len(self.data), 6))
+        budget = asked.max_tokens and self.data.steps_for(asked.max_tokens)
+        self.steps = asked.max_steps or budget or math.ceil(round(epochs * len(self.data), 6))
         self.uses_lora = bool(asked.lora_r or preset.adapter_config)
         self.settings = self._resolve(asked, epochs)
 
@@ -73,10 +77,11 @@ class Run:
         dtype = self.settings.dtype or self._stored.get("dtype")
         dtype = dtype or plan.default_dtype(plan.here(self.settings))
         self.settings = settings = replace(self.settings, dtype=dtype)
-        paths = ("model", "data", "eval_data", "output_dir", "chat_template")
+        paths = ("model", "data", "eval_data", "output_dir", "chat_template", "tokenizer")
         facts = {name: value for name, value in own_settings(settings).items() if name not in paths}
         hosts.require_same(facts | {"the data's fingerprint": fingerprint})
-        record: dict[str, Any] = {"model_revision": self.preset.source.revision}
+        record: dict[str, Any] = {"command": self.command}
+        record["model_revision"] = self.preset.source.revision
         record |= {"data_fingerprint": fingerprint, "steps": self.steps}
         if date := self.data.corpus.date:
             record["template_date"] = str(date)
@@ -100,7 +105,7 @@ class Run:
 
     def _resolve(self, asked: Settings, epochs: float) -> Settings:
         """Fills in every default, and makes paths absolute, so that run.yaml says it all."""
-        rate = asked.learning_rate or (2e-4 if self.uses_lora else 2e-5)
+        rate = asked.learning_rate or objectives.default_rate(asked, self.uses_lora)
         # A run that is extended keeps its warm-up.
         warmup = self._stored.get("warmup_steps", min(self.steps // 20, 100))
         warmup = warmup if asked.warmup_steps is None else asked.warmup_steps
@@ -117,6 +122,7 @@ class Run:
             model=asked.model.removeprefix("hf://")
             if self.preset.source.revision or checkpoints.in_bucket(asked.model)
             else _absolute(asked.model),
+            tokenizer=asked.tokenizer and _located_model(asked.tokenizer),
             data=_located(asked.data),
             output_dir=_absolute(asked.output_dir),
             checkpoint_dir=asked.checkpoint_dir and str(checkpoints.location(asked.checkpoint_dir)),
@@ -124,7 +130,7 @@ class Run:
             chat_template=_absolute(str(template)) if template else asked.chat_template,
             max_length=self.data.max_length,
             batch_size=self.data.batch_size,
-            epochs=None if asked.max_steps else epochs,
+            epochs=None if asked.max_steps or asked.max_tokens else epochs,
             learning_rate=rate,
             warmup_steps=warmup,
         )
@@ -187,6 +193,8 @@ class Run:
         optimizer = AdamW(rate, settings.weight_decay, global_clipnorm=clip)
         model.compile(
             optimizer,
+            objectives.objective(settings),
+            neftune_noise_alpha=settings.neftune_noise_alpha,
             gradient_checkpointing=settings.gradient_checkpointing,
             router_aux_loss_coef=settings.router_aux_loss_coef,
         )
@@ -196,14 +204,19 @@ class Run:
         trainable = sum(math.prod(weight.shape) for weight in model.trainable_weights)
         how = f"{lora.name} of rank {lora.rank}, alpha {lora.alpha:g}" if lora else "all weights"
         how += f", on {model.quantization} projections" if model.quantization else ""
+        loss = f", by {settings.loss_type} at beta {settings.beta:g}" if settings.loss_type else ""
         epochs = count(round(self.steps / len(self.data), 2), "epoch")
         notify(
             f"Training {trainable:,} of {model.count_params():,} parameters ({how}) in "
-            f"{settings.dtype}.\n  {count(self.steps, 'step')} ({epochs}) at "
+            f"{settings.dtype}{loss}.\n  {count(self.steps, 'step')} ({epochs}) at "
             f"batch size {settings.batch_size}; AdamW at "
             f"{settings.learning_rate:g}, {settings.scheduler}, with "
             f"{count(settings.warmup_steps or 0, 'warm-up step')}."
         )
+
+
+def _located_model(name: str) -> str:
+    return _absolute(name) if Path(name).expanduser().exists() else name.removeprefix("hf://")
 
 
 def _located(sources: str | list[str]) -> Any:

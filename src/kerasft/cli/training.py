@@ -1,0 +1,40 @@
+"""What `sft`, `dpo` and `pretrain` share."""
+
+import argparse
+import time
+
+from kerasft.cli.parsing import add_settings, settings_from
+from kerasft.errors import InputError
+from kerasft.runs.settings import FIELDS, FOREIGN, HARDWARE, read_config
+
+
+def add_arguments(command: str, parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --model M --data FILE --output-dir FOLDER [flags]"
+    add_settings(parser, FIELDS.keys() - {*HARDWARE, *FOREIGN[command]}, config=True)
+
+
+def run(command: str, arguments: argparse.Namespace) -> int:
+    began, settings = time.monotonic(), settings_from(arguments)
+    stored = read_config(arguments.config)
+    if foreign := [name for name in FOREIGN[command] if stored.get(name)]:
+        raise InputError(
+            f"{arguments.config} sets {foreign[0]}, which `kerasft {command}` does not have. "
+            "Remove it, or use the command that has it."
+        )
+    from kerasft.runs.training import Run
+
+    with Run(settings, began, command) as training:
+        if training.finished:
+            print("This run has already finished. Raise --epochs or --max-steps to extend it.")
+            status = training.push_again()
+        else:
+            status = training.train(training.load_model())
+    if not training.finished:
+        print(f"The run in {training.folder.path} has steps left.")
+        return status
+    if len(training.losses) == 2:
+        print("Held-out loss: {before:.4f} before, {after:.4f} after.".format(**training.losses))
+    print(f"The {'adapter' if training.uses_lora else 'model'} is in {training.folder.model}")
+    if training.folder.report.exists():
+        print(f"The report is {training.folder.report}")
+    return status
