@@ -62,7 +62,8 @@ def test_the_loss_its_metrics_and_its_gradient_are_trls(name, tmp_path):
     rows, base = LABELLED if name == "kto" else PAIRS, write_base(tmp_path / "base")
     model = kerasft.CausalLM.from_preset(base)
     model.compile(keras.optimizers.SGD(1.0), loss)
-    data = moved(model, rows)
+    # TRL shuffles the examples before it mismatches them.
+    data = moved(model, list(datasets.Dataset.from_list(rows).shuffle(seed=42)))
     model.export_to_transformers(tmp_path / "policy")
     ours = model.fit(data, verbose=0).history
     model.export_to_transformers(tmp_path / "ours")

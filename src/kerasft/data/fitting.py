@@ -21,7 +21,7 @@ class Losses:
     def describe(self, max_length: int) -> list[str]:
         limit = f"max_length ({max_length:,} tokens)"
         lost = (
-            "that loses a side, or its difference, at"
+            "that would lose a side, or their difference, at"
             if self.are_pairs
             else "whose reply starts past"
         )

@@ -25,7 +25,7 @@ class KTO(Comparing):
     """
 
     kind = "labels"
-    metric_names = ("loss", "kl", "rewards/chosen", "rewards/rejected")
+    metric_names = ("loss", "kl", "rewards/chosen", "rewards/rejected", "rewards/margins")
     uses_reference = True
 
     def __init__(
@@ -38,7 +38,8 @@ class KTO(Comparing):
 
     def overview(self, rows: Rows, add_up: AddUp) -> Sums:
         total = add_up(lambda score, micro: {"kl": _log_ratios(score, micro, 1).sum()})["kl"]
-        return {"kl": jnp.maximum(total / (rows["labels"] != 0).sum().clip(1), 0)}
+        good, bad = ((rows["labels"] == label).sum() for label in (1, -1))
+        return {"kl": jnp.maximum(total / (good + bad).clip(1), 0), "good": good, "bad": bad}
 
     def sums(self, score: Scorer, rows: Rows, overview: Sums) -> Sums:
         labels, ratios = rows["labels"], _log_ratios(score, rows, 0)
@@ -49,6 +50,10 @@ class KTO(Comparing):
         for name, own in ("rewards/chosen", good), ("rewards/rejected", bad):
             sums[name] = self.beta * (ratios * own).sum()
             sums[f"{name} count"] = own.sum(dtype=jnp.float32)
+        # The step's difference of means, times both their counts, can be added up in parts.
+        better, worse = sums["rewards/chosen"], sums["rewards/rejected"]
+        sums["rewards/margins"] = better * overview["bad"] - worse * overview["good"]
+        sums["rewards/margins count"] = sums["rewards/chosen count"] * overview["bad"]
         return sums | {"count": count}
 
 
