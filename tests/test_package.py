@@ -41,10 +41,11 @@ def python(code, **variables):
 
 def test_imports_point_down():
     assert {path.parent.name for path in ROOT.glob("*/*.py")} == set(TOP_TO_BOTTOM)
-    for path in ROOT.glob("*/*.py"):
-        above = TOP_TO_BOTTOM[: TOP_TO_BOTTOM.index(path.parent.name)]
+    for path in ROOT.glob("*/**/*.py"):
+        package = path.relative_to(ROOT).parts[0]
+        above = TOP_TO_BOTTOM[: TOP_TO_BOTTOM.index(package)]
         forbidden = [f"kerasft.{name}." for name in above] + ["torch.", "keras.src."]
-        forbidden += ["jax.", "keras."] if path.parent.name == "data" else []
+        forbidden += ["jax.", "keras."] if package == "data" else []
         assert not [name for name in imports(path) if f"{name}.".startswith(tuple(forbidden))], path
 
 
@@ -59,6 +60,13 @@ def test_inspect_does_not_import_jax(llama, chats_file):
     words = ["inspect", "--model", str(llama), "--data", str(chats_file)]
     code = f"import sys, kerasft.cli as c; print(c.main({words}), 'jax' in sys.modules)"
     assert python(code).stdout.splitlines()[-1] == "0 False"
+
+
+def test_inspecting_a_preset_imports_neither_jax_nor_keras(llama, chats_file, tmp_path):
+    kerasft.CausalLM.from_preset(llama).save_to_preset(tmp_path / "preset")
+    words = ["inspect", "--model", str(tmp_path / "preset"), "--data", str(chats_file)]
+    code = f"import sys, kerasft.cli as c; print(c.main({words}), {{'jax', 'keras'}} & {{*sys.modules}})"
+    assert python(code).stdout.splitlines()[-1] == "0 set()"
 
 
 def test_importing_selects_jax():

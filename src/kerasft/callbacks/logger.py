@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kerasft.callbacks.any_model import AnyModel
 from kerasft.distribution import hosts
 from kerasft.errors import InputError
 from kerasft.models.loop import Managed
@@ -33,8 +34,8 @@ class Guarded(Managed):
             self._warned = True
 
 
-class Logger(Guarded):
-    """Runs on the first host."""
+class Logger(AnyModel, Guarded):
+    """Runs on the first host, for any Keras model."""
 
     def start(self, stack: contextlib.ExitStack) -> None:
         """Opens the log. Whatever it holds after `cursor.step` is about to be run again."""
@@ -60,17 +61,21 @@ class Logger(Guarded):
                 stack.close()
 
     def _operations_per_token(self) -> float | None:
-        data, backbone = self.cursor.data, self.model.backbone
-        if data is None:
+        if (data := self.cursor.data) is None:
             return None
-        share = data.trained_tokens / data.tokens
+        backbone, share = self.model.backbone, data.trained_tokens / data.tokens
         return speed.model_operations(backbone.spec, backbone.tensors(), data.keys_seen, share)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._flush({})
+        super().on_train_batch_begin(batch, logs)
+
+    def step_ended(self, logs: Line) -> None:
         if self._started:
             with self.guard():
                 self._line = self._line_for(logs)
-            if not self.cursor.at_epoch_end:
+            # An epoch's last line waits for its validation. Keras may not know which is the last.
+            if not (self.cursor.at_epoch_end or self.on_its_own):
                 self._flush({})
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -83,7 +88,16 @@ class Logger(Guarded):
                 self.write(line | _numbers(validation))
 
     def _line_for(self, logs: Line) -> Line:
-        cursor, backbone = self.cursor, self.model.backbone
+        cursor = self.cursor
+        if self.on_its_own:
+            return {
+                "step": cursor.step,
+                "epoch": self.epoch,
+                **_numbers(logs),
+                "elapsed_seconds": round(cursor.seconds, 3),
+                "peak_memory_bytes": machine.peak_bytes(),
+            }
+        backbone = self.model.backbone
         rate, devices = logs["tokens"] / cursor.step_seconds, backbone.distribution.mesh.devices
         peak = machine.peak_flops(frozenset(devices.flat), backbone.compute_dtype)
         return {

@@ -23,7 +23,8 @@ _WAITING = "compiling the first step"
 class Progress(Logger):
     """Shows the whole run's steps, loss, tokens a second and time left, in place of Keras's bar.
 
-    In a notebook it redraws one line. It needs no widgets.
+    In a notebook it redraws one line. It needs no widgets. For a model that is not kerasft's, it
+    counts no tokens; give that model's `fit` `verbose=0`.
 
     Example:
         model.fit(data, callbacks=[kerasft.callbacks.Progress()])
@@ -62,7 +63,9 @@ class Progress(Logger):
         )
         with rich.progress.Progress(*columns, console=self._console, transient=True) as bar:
             task = bar.add_task(_WAITING, total=self.cursor.last_step, completed=self.cursor.step)
-            yield lambda text: bar.update(task, completed=self.cursor.step, description=text)
+            yield lambda text: bar.update(
+                task, total=self.cursor.last_step, completed=self.cursor.step, description=text
+            )
 
     def write(self, line: Line) -> None:
         cursor, now, text = self.cursor, time.monotonic(), self._describe(line)
@@ -82,9 +85,10 @@ class Progress(Logger):
         step, last, seconds = self.cursor.step, self.cursor.last_step, self.cursor.step_seconds
         parts = [f"step {step}" + (f"/{last}" if last else ""), f"loss {_loss(line['loss'])}"]
         if step > self._first:
-            self._recent.append((line["tokens_per_second"] * seconds, seconds))
+            self._recent.append((line.get("tokens_per_second", 0) * seconds, seconds))
             tokens, seconds = map(sum, zip(*self._recent, strict=True))
-            parts.append(f"{tokens / seconds:,.0f} tokens/s")
+            rate = f"{tokens / seconds:,.0f} tokens/s"
+            parts.append(f"{seconds / len(self._recent):.3g} s/step" if self.on_its_own else rate)
             if last:
                 left = round((last - step) * seconds / len(self._recent))
                 parts.append(f"{datetime.timedelta(0, left)} left")

@@ -35,5 +35,5 @@ def export(callback: Managed, folder: Path) -> None:
     if validation := find(Validation, callback.beside):
         facts["held-out loss"] = {k: round(v, 4) for k, v in validation.losses().items()}
     with hosts.new_folder(folder) as draft:
-        Exporter(model.backbone, model.origin, model.tokenizer).preset(draft, folder)
+        Exporter(model.backbone, model.origin, model.tokenizer).result(draft, folder)
         write_card(draft, source, facts)

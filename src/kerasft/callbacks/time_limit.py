@@ -6,19 +6,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from kerasft import durations
+from kerasft.callbacks.any_model import AnyModel
 from kerasft.callbacks.checkpoint import Checkpoint
 from kerasft.distribution import hosts
 from kerasft.errors import InputError
 from kerasft.models import loop
+from kerasft.notices import notify
 
 # Steps and saves are taken to last up to this many times the longest so far.
 _CAUTION = 1.5
 
 
-class TimeLimit(loop.Managed):
+class TimeLimit(AnyModel):
     """Stops training so that `fit`, with its last save, ends within a time from its start.
 
-    At least one step is taken. All hosts stop at the same step.
+    At least one step is taken. All hosts stop at the same step. It works with any Keras model.
 
     Args:
         limit: Seconds, or text such as `"8h"`, `"90m"` or `"1h30m"`.
@@ -43,8 +45,10 @@ class TimeLimit(loop.Managed):
         self.reached, self._longest_step = False, 0.0
         self._ended_at: float | None = None
         yield
+        if self.reached and self.on_its_own:
+            notify(f"Stopped by the time limit after step {self.cursor.step:,}.")
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def step_ended(self, logs: dict[str, Any]) -> None:
         now = time.monotonic()
         # From end to end, to count validation too. The first step compiles, so it says nothing.
         self._longest_step = max(self._longest_step, now - (self._ended_at or now))
@@ -52,5 +56,5 @@ class TimeLimit(loop.Managed):
         saving = sum(c.seconds_to_save() for c in self.beside if isinstance(c, Checkpoint))
         needed = now - self.cursor.called_at + _CAUTION * (self._longest_step + saving)
         if hosts.highest(needed >= self._seconds):
-            loop.pause(self.model, "the time limit")
+            loop.pause(self.model, self.cursor, "the time limit")
             self.reached = bool(self.cursor.paused_by)

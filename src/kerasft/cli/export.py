@@ -1,4 +1,4 @@
-"""Write a model or a run as a transformers folder or a PEFT adapter."""
+"""Write a model or a run as a transformers folder, a PEFT adapter or a KerasNLP preset."""
 
 import argparse
 from pathlib import Path
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, ("model", "output_dir", "chat_template", "check_memory"), config=False)
     parser.add_argument(
         "--format",
-        choices=("transformers", "peft"),
+        choices=("transformers", "peft", "keras-nlp"),
         default="transformers",
         help="what to write (default: transformers)",
     )
@@ -35,15 +35,24 @@ def run(arguments: argparse.Namespace) -> None:
     require_empty(folder)
     if to_peft and arguments.stored_dtype == "bfloat16":
         raise InputError("An adapter is always stored in float32. Drop --dtype.")
+    to_preset = arguments.format == "keras-nlp"
+    if to_preset and (arguments.no_merge or arguments.stored_dtype == "bfloat16"):
+        flag = "--no-merge" if arguments.no_merge else "--dtype"
+        raise InputError(f"A preset is written merged, and in float32. Drop {flag}.")
+    from kerasft.formats import keras_nlp
     from kerasft.runs import launch, preparation
 
     launch.start(settings)
     preset = preparation.open_preset(settings)
     if to_peft and preset.adapter_config is None:
         raise InputError(f"{settings.model} has no LoRA adapter. Use --format transformers.")
+    if to_preset:
+        keras_nlp.require_writable(preset.config, preset.tokenizer)
     model = preparation.load_model(settings, preset, "float32")
     if to_peft:
         model.export_to_peft(folder)
+    elif to_preset:
+        model.save_to_preset(folder)
     else:
         merge = not arguments.no_merge
         model.export_to_transformers(folder, merge=merge, dtype=arguments.stored_dtype)

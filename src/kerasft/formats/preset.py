@@ -3,7 +3,7 @@
 import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
@@ -13,27 +13,41 @@ from kerasft.families import family_of, text_config
 from kerasft.families.family import Family
 from kerasft.files import read_json
 from kerasft.formats import checkpoints, peft
+from kerasft.formats.keras_nlp import KerasPreset, is_preset
 from kerasft.formats.source import Source, open_source
 from kerasft.formats.tensor_files import Stored, open_tensors
 from kerasft.layers.spec import Spec
 
+if TYPE_CHECKING:
+    import keras
+
 
 def open_weights(source: Source) -> dict[str, Stored]:
     """A model's tensors, unread, by transformers' names."""
+    config = source.find("config.json")
+    if config and is_preset(read_json(config)):
+        return KerasPreset(source).weights()
     return open_tensors(source, "model")
 
 
 class Preset:
-    """A transformers model, a PEFT adapter with the model that it was trained on, or a checkpoint.
+    """A transformers or KerasNLP model, a PEFT adapter with its base, or a checkpoint.
 
     Attributes:
         checkpoints: Those to try in turn, if the weights are a checkpoint's.
     """
 
-    def __init__(self, preset: str | os.PathLike[str]) -> None:
+    def __init__(self, preset: "str | os.PathLike[str] | keras.Model") -> None:
         self.adapter_config: dict[str, Any] | None = None
         self.saved_dtype: str | None = None
         self.saved_quantize: str | None = None
+        self.checkpoints: list[epath.Path] = []
+        self._keras: KerasPreset | None = None
+        if not isinstance(preset, str | os.PathLike):
+            self._keras = KerasPreset.of_model(preset)
+            self.source = self.base = self._keras.source
+            self.config = self._keras.config
+            return
         self.checkpoints = checkpoints.named_by(preset)
         if self.checkpoints:
             damaged, _ = checkpoints.first_whole(self.checkpoints, self._open_checkpoint)
@@ -45,7 +59,9 @@ class Preset:
             peft.check_options(self.adapter_config, self.source)
             self.base = self._open_base(self.adapter_config)
             self.saved_quantize = peft.read_quantization(self.source)
-        self.config = text_config(read_json(self.base.require("config.json")))
+        config = read_json(self.base.require("config.json"))
+        self._keras = KerasPreset(self.base) if is_preset(config) else None
+        self.config = self._keras.config if self._keras else text_config(config)
 
     def _open_checkpoint(self, path: epath.Path) -> None:
         record = checkpoints.read_record(path)
@@ -60,7 +76,7 @@ class Preset:
     def _open_base(self, config: dict[str, Any]) -> Source:
         if self.source.find("config.json"):
             return self.source
-        if not self.source.revision and self.source.find(f"{peft.BASE}/config.json"):
+        if self.source.is_folder and self.source.find(f"{peft.BASE}/config.json"):
             return open_source(Path(self.source.name, peft.BASE))
         name, revision = str(config.get("base_model_name_or_path") or ""), config.get("revision")
         try:
@@ -73,11 +89,13 @@ class Preset:
             ) from None
 
     def weights(self) -> dict[str, Stored]:
-        return open_weights(self.base)
+        return self._keras.weights() if self._keras else open_weights(self.base)
 
     @property
     def lasting_base(self) -> Source | None:
         """Where an adapter or a checkpoint can say that its base is, if anywhere."""
+        if self._keras and self._keras.model is not None:
+            return None
         # Another adapter cannot name a folder that has one: PEFT would apply both.
         return None if self.adapter_config and self.base == self.source else self.base
 
@@ -93,12 +111,20 @@ class Preset:
     def tokenizer(self) -> Tokenizer | None:
         if self.checkpoints:
             return Tokenizer.from_texts(self._files, self.config)
-        own = Tokenizer.from_files(self.source.find, self.config)
-        if own or self.base == self.source:
+        if self.base != self.source and (
+            own := Tokenizer.from_files(self.source.find, self.config)
+        ):
             return own
+        if self._keras:
+            return self._keras.tokenizer
         return Tokenizer.from_files(self.base.find, self.config)
 
     def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None and self._keras:
+            raise InputError(
+                f"{self.source.name} has no tokenizer, so it cannot take text. Add one with "
+                "KerasNLP: preprocessor.save_to_preset(folder)."
+            )
         if self.tokenizer is None:
             raise InputError(
                 f"{self.source.name} has no tokenizer.json, so it cannot take text. Add one with "
@@ -108,5 +134,6 @@ class Preset:
 
     def generation_config(self) -> dict[str, Any]:
         name = "generation_config.json"
-        found = self.source.find(name) or self.base.find(name)
-        return read_json(found) if found else {}
+        if found := self.source.find(name) or self.base.find(name):
+            return read_json(found)
+        return self._keras.generation_config() if self._keras else {}

@@ -1,4 +1,4 @@
-"""Finds a model's files in a folder or on the Hugging Face hub, one file at a time."""
+"""Finds a model's files one at a time: in a folder, on the Hugging Face hub or through KerasNLP."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kerasft.errors import InputError
 from kerasft.files import suggest_path
+from kerasft.formats import named_presets
 
 _REPOSITORY = re.compile(r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?")
 _MARKERS = ("config.json", "adapter_config.json")
@@ -14,14 +15,25 @@ _MARKERS = ("config.json", "adapter_config.json")
 
 @dataclass(frozen=True)
 class Source:
-    """A folder by its absolute path, or a repository at one commit."""
+    """A folder by its absolute path, a repository at one commit, or a KerasNLP preset's handle."""
 
     name: str
     revision: str | None = None
 
+    @property
+    def is_folder(self) -> bool:
+        return not self.revision and not self.name.startswith(named_presets.SCHEME)
+
+    @property
+    def short_name(self) -> str:
+        """Without the local folders above it, so that it can be published."""
+        return Path(self.name).name if self.is_folder else self.name
+
     def find(self, filename: str) -> Path | None:
         if self.revision:
             return _download(self.name, filename, self.revision)
+        if not self.is_folder:
+            return named_presets.download(self.name, filename)
         path = Path(self.name, filename)
         return path if path.is_file() else None
 
@@ -43,14 +55,24 @@ def open_source(preset: str | os.PathLike[str]) -> Source:
         )
     if text.startswith("gs://"):
         raise InputError(f"{text} holds no checkpoints. Copy any other model to a local folder.")
+    if text.startswith(named_presets.SCHEME):
+        return Source(text)
+    is_bare = isinstance(preset, str) and named_presets.may_be_name(text)
+    if is_bare and (handle := named_presets.handle_of(text)):
+        return Source(handle)
     match = _REPOSITORY.fullmatch(text.removeprefix("hf://"))
     near = suggest_path(path)
     if not match or not isinstance(preset, str):
         raise InputError(
             f"The model {text!r} is neither a folder nor a hub name such as org/name.{near}"
         )
+    near += named_presets.hint(text) if is_bare else ""
     for marker in _MARKERS:
-        if found := _download(match["name"], marker, match["revision"]):
+        try:
+            found = _download(match["name"], marker, match["revision"])
+        except InputError as error:
+            raise InputError(f"{error}{near if is_bare else ''}") from None
+        if found:
             # The cache keeps a file under its commit. Pinning that keeps all the files in step.
             return Source(match["name"], found.parent.name)
     raise InputError(
@@ -69,8 +91,8 @@ def _open_folder(path: Path) -> Source:
                 "to go on; if it has a --checkpoint-dir, give that folder."
             )
         raise InputError(
-            f"{path} holds no config.json or adapter_config.json. "
-            "Give a transformers folder, a PEFT adapter folder or a run's folder."
+            f"{path} holds no config.json or adapter_config.json. Give a transformers folder, "
+            "a PEFT adapter folder, a KerasNLP preset or a run's folder."
         )
     return Source(str(path.resolve()))
 

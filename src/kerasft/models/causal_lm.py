@@ -23,6 +23,7 @@ from kerasft.models.prompts import read_prompts, read_stop_ids
 from kerasft.models.trainer import Trainer
 
 FORMAT_VERSION = 1
+_ON_SEVERAL_HOSTS = "Use export_to_transformers, export_to_peft or kerasft.callbacks.Checkpoint."
 
 
 @keras.saving.register_keras_serializable(package="kerasft")
@@ -51,7 +52,7 @@ class CausalLM(Trainer):
     @classmethod
     def from_preset(
         cls,
-        source: str | os.PathLike[str] | Preset,
+        source: str | os.PathLike[str] | keras.Model | Preset,
         *,
         dtype: str | None = None,
         load_weights: bool = True,
@@ -62,7 +63,7 @@ class CausalLM(Trainer):
         Args:
             source: `hf://org/name` or `org/name`, with `@revision` if wished; a transformers
                 folder; a PEFT adapter folder; a run's folder, for its result or else its latest
-                checkpoint; or one checkpoint's folder.
+                checkpoint; one checkpoint's folder; or a KerasNLP preset or live model.
             dtype: `float32`; `bfloat16`, to hold frozen weights and compute in it; or
                 `mixed_bfloat16`, to compute in it with all weights in float32. The default is
                 `mixed_bfloat16` on a TPU or a GPU that has bfloat16, and else `float32`; for a
@@ -195,20 +196,22 @@ class CausalLM(Trainer):
             self._exporter().peft(draft, folder)
 
     def save_to_preset(self, path: str | os.PathLike[str]) -> None:
-        """Writes a folder for `from_preset`: the adapter if there is one, else the whole model.
+        """Writes a KerasNLP preset, with any adapter merged. The folder must be new or empty.
+
+        `keras_nlp.models.CausalLM.from_preset` loads it. What a preset cannot express is refused.
 
         Example:
             model.save_to_preset("tuned")
         """
-        with hosts.new_folder(folder := Path(path).expanduser()) as draft:
-            self._exporter().preset(draft, folder)
+        with hosts.new_folder(Path(path).expanduser()) as draft:
+            self._exporter().keras_nlp(draft)
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
-        hosts.require_one("save", "Use save_to_preset, or kerasft.callbacks.Checkpoint.")
+        hosts.require_one("save", _ON_SEVERAL_HOSTS)
         return super().save(*args, **kwargs)
 
     def save_weights(self, *args: Any, **kwargs: Any) -> Any:
-        hosts.require_one("save_weights", "Use save_to_preset, or kerasft.callbacks.Checkpoint.")
+        hosts.require_one("save_weights", _ON_SEVERAL_HOSTS)
         return super().save_weights(*args, **kwargs)
 
     def _exporter(self) -> Exporter:

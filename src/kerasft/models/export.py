@@ -12,7 +12,7 @@ from kerasft.data.tokenizer import Tokenizer, as_ids
 from kerasft.distribution import hosts
 from kerasft.errors import InputError
 from kerasft.files import read_json, write_json
-from kerasft.formats import peft, tensor_files
+from kerasft.formats import keras_nlp, peft, tensor_files
 from kerasft.formats.naming import Named
 from kerasft.formats.source import Source
 from kerasft.models.backbone import Backbone
@@ -68,14 +68,15 @@ class Exporter:
         self._write_adapter(draft, base)
 
     def _is_base_for_peft(self, base: Source) -> bool:
-        """On a multimodal base, PEFT would find none of the text model's names, and only warn."""
-        family = self.backbone.family
-        if base.revision and not family.inside:
-            return True
-        config = base.find("config.json")
-        return bool(config and read_json(config).get("model_type") == family.model_type)
+        """PEFT cannot open a KerasNLP preset, and finds none of our names in a multimodal base."""
+        config, model_type = base.find("config.json"), self.backbone.family.model_type
+        return bool(config and read_json(config).get("model_type") == model_type)
 
-    def preset(self, draft: Path, final: Path) -> None:
+    def keras_nlp(self, draft: Path) -> None:
+        tensors = self._base_tensors(merge=True)
+        keras_nlp.write(draft, self.config(), tensors, self.tokenizer)
+
+    def result(self, draft: Path, final: Path) -> None:
         if self.backbone.lora:
             self.peft(draft, final)
         else:

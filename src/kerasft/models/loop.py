@@ -13,7 +13,7 @@ import keras
 
 from kerasft.data.dataset import Dataset
 from kerasft.distribution import hosts
-from kerasft.errors import DivergedError
+from kerasft.errors import DivergedError, InputError
 from kerasft.models import signals
 from kerasft.models.feed import Feed
 from kerasft.notices import notify, warn
@@ -59,9 +59,20 @@ class Managed(keras.callbacks.Callback):
 
     # Such a callback is opened before the others, and hears of each event after them.
     resumes: ClassVar[bool] = False
-    # `fit` sets both before it calls `opened`.
+    takes_any_model: ClassVar[bool] = False
+    # `fit` sets these before it calls `opened`.
     cursor: Cursor
     beside: Callbacks
+    in_our_fit = False
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        if not self.takes_any_model and not hasattr(model, "cursor"):
+            raise InputError(
+                f"{type(self).__name__} needs a kerasft model, and this is a "
+                f"{type(model).__name__}. Use one of Keras's own callbacks, or convert a "
+                "KerasNLP model with kerasft.CausalLM.from_preset(model)."
+            )
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -92,10 +103,10 @@ def as_first_dated(data: Dataset, callbacks: Callbacks, options: dict[str, Any])
     return data.on_date(date)
 
 
-def pause(model: keras.Model, reason: str) -> None:
+def pause(model: keras.Model, cursor: Cursor, reason: str) -> None:
     """Makes this step the last, unless it is anyway. Every host must call it at the same step."""
-    if model.cursor.step != model.cursor.last_step:
-        model.cursor.paused_by, model.stop_training = reason, True
+    if cursor.step != cursor.last_step:
+        cursor.paused_by, model.stop_training = reason, True
 
 
 def run(
@@ -115,7 +126,8 @@ def run(
         with contextlib.ExitStack() as stack:
             for callback in sorted(managed, key=lambda callback: not callback.resumes):
                 callback.set_model(model)
-                callback.cursor, callback.beside = cursor, given
+                callback.cursor, callback.beside, callback.in_our_fit = cursor, given, True
+                stack.callback(setattr, callback, "in_our_fit", False)
                 stack.enter_context(callback.opened())
             model.cursor = cursor
             try:
@@ -165,7 +177,7 @@ class _Tracker(keras.callbacks.Callback):
         cursor.seconds, cursor.step_seconds = now - self._run_began, now - self._step_began
         if number := hosts.highest(self._held.number):
             self._held.number = number
-            pause(model, "Ctrl-C" if number == signal.SIGINT else "SIGTERM")
+            pause(model, cursor, "Ctrl-C" if number == signal.SIGINT else "SIGTERM")
         if math.isfinite(logs["loss"]) and math.isfinite(logs["grad_norm"]):
             self._bad_steps = 0
             return

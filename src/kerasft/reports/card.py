@@ -21,7 +21,7 @@ def write_card(folder: Path, base: Source | None, facts: Mapping[str, Any]) -> N
         "tags": ["kerasft", "sft"],
     }
     if base:
-        facts = {"base model": base.name if base.revision else Path(base.name).name, **facts}
+        facts = {"base model": base.short_name, **facts}
         header |= {"base_model": base.name} if base.revision else {}
     loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
     # An indented block keeps whatever is in a file's name as plain text.

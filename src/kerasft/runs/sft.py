@@ -127,7 +127,7 @@ class Run:
         return replace(
             asked,
             model=asked.model.removeprefix("hf://")
-            if self.preset.source.revision or checkpoints.in_bucket(asked.model)
+            if not self.preset.source.is_folder or checkpoints.in_bucket(asked.model)
             else _absolute(asked.model),
             data=_located(asked.data),
             output_dir=_absolute(asked.output_dir),

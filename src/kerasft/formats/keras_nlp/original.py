@@ -1,0 +1,58 @@
+"""What a preset has no place for, kept in a file of our own that KerasNLP passes over."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kerasft.data.tokenizer import Tokenizer
+from kerasft.errors import InputError, require_readable
+from kerasft.files import read_json, write_json
+from kerasft.formats.keras_nlp.tokenizer_in import PresetTokenizer
+from kerasft.formats.source import Source
+from kerasft.notices import warn
+
+FORMAT_VERSION = 1
+_FILE = "kerasft.json"
+_KEPT = ("max_position_embeddings", "bos_token_id", "eos_token_id", "pad_token_id")
+# Of a tokenizer's settings, those that decide its ids and that KerasNLP keeps when it saves.
+_DECISIVE = ("add_prefix_space", "split_pattern", "unsplittable_tokens")
+
+
+def write(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
+    content = {
+        "format_version": FORMAT_VERSION,
+        "beside": _digest(Source(str(folder))),
+        "config": {name: config[name] for name in _KEPT if name in config},
+        "tokenizer": tokenizer.texts() if tokenizer else {},
+    }
+    write_json(folder / _FILE, content)
+
+
+def read(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
+    """Fields of the transformers config, and the tokenizer's files by name. Both may be empty."""
+    if not (path := source.find(_FILE)):
+        return {}, {}
+    content = read_json(path)
+    if isinstance(version := content.get("format_version"), int):
+        require_readable(f"{path} is", version, FORMAT_VERSION)
+    config, texts = content.get("config"), content.get("tokenizer")
+    if not isinstance(config, dict) or not isinstance(texts, dict):
+        raise InputError(f"{path} is damaged. Delete it to use the preset's own tokenizer.")
+    if content.get("beside") != _digest(source):
+        warn(f"The preset's tokenizer has changed since {path} was written, so that is not used.")
+        return {}, {}
+    return {name: config[name] for name in _KEPT if name in config}, texts
+
+
+def _digest(source: Source) -> str | None:
+    if not source.find("tokenizer.json"):
+        return None
+    theirs = PresetTokenizer(source)
+    settings = [theirs.kind.name, theirs.start, *map(theirs.settings.get, _DECISIVE)]
+    digest = hashlib.sha256(json.dumps(settings).encode())
+    for path in theirs.assets:
+        # Git may change a text file's line ends.
+        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
+    return digest.hexdigest()
