@@ -1,18 +1,23 @@
 # Every target sets up what it needs in .venv, at the versions in requirements.lock.
 PYTHON ?= python3
 VENV ?= .venv
+# KerasNLP needs TensorFlow and an older Keras, so it has an environment and a lock of its own.
+KERAS_NLP_VENV ?= $(VENV)-keras-nlp
 # Extra arguments for pytest or the benchmark.
 ARGS ?=
 # A package index with PyTorch's CPU build. Without one, Linux gets the larger CUDA build.
 TORCH_INDEX ?=
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP_INSTALL) -c requirements.lock
+LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 \
+	--no-header --no-annotate --quiet
 
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
 ON_GPU := $(VENV)/$(if $(HAS_GPU),cuda,test).done
 
-.PHONY: demo test test-slow test-gpu parity lint bench bench-gpu bench-memory bench-preparing bench-resuming lock
+.PHONY: demo test test-slow test-gpu parity keras-nlp lint bench bench-gpu bench-memory bench-preparing bench-resuming lock
 
 demo: $(VENV)/core.done
 	$(BIN)/kerasft demo
@@ -28,6 +33,9 @@ test-gpu: $(ON_GPU)
 
 parity: $(VENV)/parity.done
 	$(BIN)/pytest -n 2 tests/parity $(ARGS)
+
+keras-nlp: $(KERAS_NLP_VENV)/test.done
+	$(KERAS_NLP_VENV)/bin/pytest tests/keras_nlp $(ARGS)
 
 lint: $(VENV)/test.done
 	$(BIN)/ruff check .
@@ -52,8 +60,8 @@ bench-resuming: $(VENV)/core.done
 
 lock: $(VENV)/core.done
 	$(INSTALL) uv
-	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
-		--no-header --no-annotate --quiet --output-file requirements.lock
+	$(LOCK) --extra cuda --extra tpu --extra test --extra parity --output-file requirements.lock
+	$(LOCK) --extra keras-nlp --extra test --output-file requirements-keras-nlp.lock
 
 $(VENV)/core.done: pyproject.toml requirements.lock
 	$(PYTHON) -m venv $(VENV)
@@ -72,4 +80,10 @@ $(VENV)/cuda.done: $(VENV)/test.done
 $(VENV)/parity.done: $(VENV)/test.done
 	$(INSTALL) $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) torch
 	$(INSTALL) -e ".[parity]"
+	touch $@
+
+$(KERAS_NLP_VENV)/test.done: pyproject.toml requirements-keras-nlp.lock
+	$(PYTHON) -m venv $(KERAS_NLP_VENV)
+	$(KERAS_NLP_VENV)/bin/python $(PIP_INSTALL) -c requirements-keras-nlp.lock \
+		-e ".[keras-nlp,tensorboard]" hypothesis pytest
 	touch $@

@@ -16,6 +16,7 @@ from kerasft.families.family import Family
 from kerasft.layers.spec import Spec
 
 EMBEDDING, HEAD = (f"layers/reversible_embedding/vars/{index}" for index in (0, 1))
+_QWEN3_HEAD_EPSILON = 1e-5
 Shape = tuple[int, ...]
 
 
@@ -28,6 +29,8 @@ class Link:
     shape: Shape
     # For each of the tensor's axes, the variable's axes that make it up.
     axes: Sequence[Shape]
+    # The tensor is this many times the variables.
+    gain: float = 1.0
 
     @property
     def tensor_shape(self) -> Shape:
@@ -41,12 +44,18 @@ class Link:
     def joined(self, variables: Sequence[NDArray[Any]]) -> NDArray[Any]:
         """A view wherever the strides allow it, so that a mapped file stays unread."""
         parts = [v.transpose(self._order).reshape(*self.tensor_shape[:-1], -1) for v in variables]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+        tensor = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+        return _times(tensor, self.gain)
 
     def parted(self, tensor: NDArray[Any]) -> Iterator[tuple[str, NDArray[Any]]]:
         shape, order = [self.shape[axis] for axis in self._order], np.argsort(self._order)
-        for path, part in zip(self.paths, np.split(tensor, len(self.paths), -1), strict=True):
+        parts = np.split(_times(tensor, 1 / self.gain), len(self.paths), axis=-1)
+        for path, part in zip(self.paths, parts, strict=True):
             yield path, part.reshape(shape).transpose(order)
+
+
+def _times(tensor: NDArray[Any], factor: float) -> NDArray[Any]:
+    return tensor if factor == 1 else np.multiply(tensor, factor, dtype=np.float32)
 
 
 class _Naming(NamedTuple):
@@ -104,6 +113,7 @@ class _Layer(NamedTuple):
     shape: Shape
     axes: Sequence[Shape]
     biased: bool
+    gain: float = 1.0
 
 
 def _norm(spec: Spec, size: int) -> _Layer:
@@ -138,7 +148,8 @@ def _block(spec: Spec, heads_first: bool) -> dict[str, _Layer]:
 
 def _links(family: Family, module: str, paths: Sequence[str], layer: _Layer) -> Iterator[Link]:
     axes = layer.axes if family.stores_inputs_first else layer.axes[::-1]
-    yield Link(f"{module}.weight", [f"{path}/vars/0" for path in paths], layer.shape, axes)
+    kernels = [f"{path}/vars/0" for path in paths]
+    yield Link(f"{module}.weight", kernels, layer.shape, axes, layer.gain)
     if layer.biased:
         shape = tuple(layer.shape[axis] for axis in layer.axes[-1])
         biases = [f"{path}/vars/1" for path in paths]
@@ -159,6 +170,12 @@ def links(family: Family, spec: Spec) -> Iterator[Link]:
     yield from _links(family, modules["final_norm"], final, _norm(spec, spec.width))
 
     layers = _block(spec, naming.heads_first)
+    if family.model_type == "qwen3":
+        # KerasNLP's query and key norms ignore the model's epsilon. A norm gives the same output
+        # if its input and the root of its epsilon grow alike, so the projections make up for it.
+        gain = math.sqrt(spec.norm_epsilon / _QWEN3_HEAD_EPSILON)
+        for path in ("attention/query", "attention/key"):
+            layers[path] = layers[path]._replace(gain=gain)
     groups = {path: [path] for path in layers}
     if spec.fused_qkv:
         parts = ("query", "key", "value")

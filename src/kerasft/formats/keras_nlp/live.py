@@ -66,7 +66,9 @@ def _walk(layer: Any, path: str) -> Iterator[tuple[str, Variable]]:
         yield f"{path}/vars/{key}", Variable(_WHERE, np.dtype(value.dtype), (*value.shape,), read)
     for name, inner in vars(layer).items():
         if isinstance(inner, keras.Layer):
-            yield from _walk(inner, f"{path}/{name}")
+            # Keras prefers the name of a property to that of the attribute behind it.
+            is_shown = isinstance(getattr(type(layer), name.lstrip("_"), None), property)
+            yield from _walk(inner, f"{path}/{name.lstrip('_') if is_shown else name}")
 
 
 def _own(layer: Any) -> dict[str, Any]:

@@ -77,7 +77,12 @@ def _parse(path: Path) -> Any:
         ) from None
     proto.ParseFromString(path.read_bytes())
     trainer, kind = proto.trainer_spec, proto.trainer_spec.model_type
+    charsmap = proto.normalizer_spec.precompiled_charsmap
+    normalized = normalizers.Precompiled(charsmap).normalize_str if charsmap else str
+    whole = [piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED]
+    changed = [piece for piece in whole if normalized(piece) != piece or " " in piece]
     unsupported = {
+        f"symbols that are spared normalisation, such as {changed[:1]}": bool(changed),
         f"model_type {trainer.ModelType.Name(kind)}": kind not in (trainer.BPE, trainer.UNIGRAM),
         "treat_whitespace_as_suffix": trainer.treat_whitespace_as_suffix,
         "escape_whitespaces off": not proto.normalizer_spec.escape_whitespaces,
@@ -85,7 +90,7 @@ def _parse(path: Path) -> Any:
     for name in filter(unsupported.get, unsupported):
         raise InputError(
             f"{path} has {name}, which kerasft does not implement, so its token ids would be "
-            "wrong. Use a preset with a BPE or unigram model that marks the start of each word."
+            "wrong. Use the model's transformers release, or choose another model."
         )
     return proto
 

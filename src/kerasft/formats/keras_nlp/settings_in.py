@@ -150,6 +150,7 @@ def _qwen2(settings: Settings) -> Fields:
 
 def _qwen3(settings: Settings) -> Fields:
     fields = _qwen(settings, "qwen3", slides=True)
+    settings.positive("layer_norm_epsilon", 1e-6)  # The projections are scaled by its root.
     return fields | {"head_dim": _head_dim(settings, fields)}
 
 

@@ -41,7 +41,7 @@ def as_tensors(variables: Mapping[str, Variable], family: Family, spec: Spec) ->
     tensors: dict[str, Stored] = {}
     for link in wanted:
         parts = [variables[path] for path in link.paths]
-        file, dtype = parts[0].file, _DTYPES[parts[0].dtype.name]
+        file, dtype = parts[0].file, _DTYPES[parts[0].dtype.name] if link.gain == 1 else "F32"
         tensors[link.name] = _Linked(link.paths[0], file, dtype, link.tensor_shape, 0, link, parts)
     return tensors
 
