@@ -11,6 +11,9 @@ from tests import snippets, tiny
 
 MODEL = re.compile(r"(hf://)?HuggingFaceTB/SmolLM2-135M-Instruct")
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in snippets.ROOT.glob("docs/*.md"))]
+# Its examples need the extra, so tests/keras_nlp runs them.
+KERAS_NLP_PAGE = "docs/keras-nlp.md"
+RUN_HERE = [page for page in PAGES if page != KERAS_NLP_PAGE]
 
 
 @pytest.fixture
@@ -30,13 +33,13 @@ def commands(page):
     return [line for line in lines if line.startswith("kerasft ")]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@pytest.mark.parametrize("page", [page for page in RUN_HERE if commands(page)])
 def test_a_pages_commands_run_in_order(page, folder, llama):
     for line in commands(page):
         assert main(shlex.split(MODEL.sub(str(llama), line), comments=True)[1:]) == 0, line
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if snippets.blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in RUN_HERE if snippets.blocks(page, "python")])
 def test_a_pages_python_runs_in_order(page, folder, llama):
     code = MODEL.sub(str(llama), "\n".join(snippets.blocks(page, "python")))
     assert isinstance(snippets.run_python(code, folder)["model"], keras.Model)

@@ -65,7 +65,8 @@ def test_inspect_does_not_import_jax(llama, chats_file):
 def test_inspecting_a_preset_imports_neither_jax_nor_keras(llama, chats_file, tmp_path):
     kerasft.CausalLM.from_preset(llama).save_to_preset(tmp_path / "preset")
     words = ["inspect", "--model", str(tmp_path / "preset"), "--data", str(chats_file)]
-    code = f"import sys, kerasft.cli as c; print(c.main({words}), {{'jax', 'keras'}} & {{*sys.modules}})"
+    heavy = "{'jax', 'keras'} & set(sys.modules)"
+    code = f"import sys, kerasft.cli as c; print(c.main({words}), {heavy})"
     assert python(code).stdout.splitlines()[-1] == "0 set()"
 
 

@@ -40,6 +40,23 @@ def saved(_saved, tmp_path):
 
 
 @pytest.fixture
+def named(saved, monkeypatch):
+    """The model that KerasNLP's download gives for `NAME`. Any other name is gated."""
+    theirs, folder = saved("gemma")
+    handle = peers.models.Backbone.presets[peers.NAME]["kaggle_handle"]
+
+    def download(asked, path):
+        if f"kaggle://{asked}" != handle:
+            raise kagglehub.exceptions.KaggleApiHTTPError("403 Client Error")
+        if not (folder / path).exists():
+            raise kagglehub.exceptions.KaggleApiHTTPError("404 Client Error")
+        return str(folder / path)
+
+    monkeypatch.setattr(kagglehub, "model_download", download)
+    return theirs
+
+
+@pytest.fixture
 def notices(monkeypatch):
     said = []
     handler = logging.Handler()

@@ -1,4 +1,4 @@
-"""Small KerasNLP models and tokenizers, made without kerasft. No setting is at its default."""
+"""Small KerasNLP models and tokenizers, made without kerasft. Settings are off their defaults."""
 
 import functools
 import io
@@ -14,6 +14,7 @@ from hypothesis import strategies
 from tests import tiny
 
 models = keras_nlp.models
+NAME = "gemma_2b_en"
 VOCABULARY = 420
 _SIZES = {"vocabulary_size": VOCABULARY, "num_layers": 2, "hidden_dim": 32, "intermediate_dim": 48}
 _GROUPED = _SIZES | {"num_query_heads": 4, "num_key_value_heads": 2}
@@ -89,7 +90,10 @@ def pieces(**options):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(corpus()),
         model_writer=(written := io.BytesIO()),
-        **{"vocab_size": 400, "hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1},
+        vocab_size=400,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        num_threads=1,
         **options,
     )
     return written.getvalue()

@@ -3,32 +3,14 @@
 import json
 
 import huggingface_hub.constants
-import kagglehub
 import pytest
 import yaml
 
 import kerasft
+from kerasft.runs import environment
 from tests import hub, tiny
 from tests.keras_nlp import peers
-
-NAME = "gemma_2b_en"
-
-
-@pytest.fixture
-def named(saved, monkeypatch):
-    """The model that KerasNLP's download gives for `NAME`. Any other name is gated."""
-    theirs, folder = saved("gemma")
-    handle = peers.models.Backbone.presets[NAME]["kaggle_handle"]
-
-    def download(asked, path):
-        if f"kaggle://{asked}" != handle:
-            raise kagglehub.exceptions.KaggleApiHTTPError("403 Client Error")
-        if not (folder / path).exists():
-            raise kagglehub.exceptions.KaggleApiHTTPError("404 Client Error")
-        return str(folder / path)
-
-    monkeypatch.setattr(kagglehub, "model_download", download)
-    return theirs
+from tests.keras_nlp.peers import NAME
 
 
 @pytest.fixture
@@ -86,3 +68,9 @@ def test_every_command_takes_a_preset_and_a_run_resumes(named, cli, tmp_path):
         for model in (NAME, tmp_path / "out")
     )
     assert after < before
+
+
+def test_env_holds_keras_to_the_range_of_the_extra():
+    packages = {package.name: package for package in environment.packages()}
+    assert "<3.16" in packages["keras"].tested
+    assert packages["keras-nlp"].in_range

@@ -33,11 +33,11 @@ def download(handle: str, filename: str) -> Path | None:
     try:
         return Path(get_file(handle, filename))
     except FileNotFoundError as error:
-        # KerasNLP raises this for a model that is gated too.
-        if "not accessible" not in str(error):
+        # This also stands for a gated model, so it is reported for the one file that all have.
+        if filename != "config.json":
             return None
         fault = brief(error)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # kagglehub's errors have no common base.
         fault = brief(error)
     raise InputError(
         f"KerasNLP could not fetch {filename} of {handle} ({fault}). Check the name and the "

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 
 @dataclass(frozen=True)
@@ -16,18 +17,28 @@ class Package:
 
 
 def packages() -> list[Package]:
-    """Each dependency, against the range that kerasft declares for it."""
-    found = []
+    """Each dependency, against the range that kerasft declares for it.
+
+    With KerasNLP installed, that takes in its extra, which narrows the range of Keras.
+    """
+    extra = {"extra": "keras-nlp" if _version("keras-nlp") else ""}
+    ranges: dict[str, SpecifierSet] = {}
     for requirement in map(Requirement, importlib.metadata.requires("kerasft") or []):
-        if requirement.marker:
-            continue
-        try:
-            version = importlib.metadata.version(requirement.name)
-        except importlib.metadata.PackageNotFoundError:
-            version = None
-        in_range = bool(version and requirement.specifier.contains(version, prereleases=True))
-        found.append(Package(requirement.name, version, str(requirement.specifier), in_range))
+        if not requirement.marker or requirement.marker.evaluate(extra):
+            ranges[requirement.name] = requirement.specifier & ranges.get(requirement.name, "")
+    found = []
+    for name, tested in ranges.items():
+        version = _version(name)
+        in_range = bool(version and tested.contains(version, prereleases=True))
+        found.append(Package(name, version, str(tested), in_range))
     return found
+
+
+def _version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def devices() -> list[str]:
