@@ -40,6 +40,13 @@ def test_our_own_file_is_not_used_once_the_presets_tokenizer_has_changed(preset)
     assert len(tokenizer.encode(" cat")) == 5
 
 
+def test_our_own_file_is_refused_if_it_is_damaged_or_of_a_later_format(preset):
+    for change, said in ({"config": {}}, "its checksum"), ({"format_version": 2}, "Upgrade"):
+        tiny.edit_json(preset / "kerasft.json", **change)
+        with pytest.raises(kerasft.InputError, match=f"kerasft.json .*{said}"):
+            Preset(preset)
+
+
 def test_a_tensor_is_mapped_and_not_read(preset):
     tensor = Preset(preset).weights()["model.layers.1.self_attn.q_proj.weight"].map()
     while isinstance(tensor.base, np.ndarray):

@@ -152,3 +152,13 @@ def test_a_live_llama_3_keeps_the_tokens_that_its_config_leaves_out():
     )
     ours = Preset(theirs).tokenizer
     assert (ours.encode("the<z>"), ours.end_ids()) == (peers.prompt_ids(theirs, "the<z>"), [1])
+
+
+def test_merges_that_cross_words_or_were_cut_short_are_reported(saved, notices):
+    _, folder = saved("qwen2")
+    merges = folder / "assets" / "tokenizer" / "merges.txt"
+    merges.write_text("Ġ Ġ\nĠĠ ĠĠ\n")
+    tiny.edit_json(merges.with_name("vocabulary.json"), ĠĠĠĠ=peers.VOCABULARY - 1)
+    Preset(folder).require_tokenizer()
+    assert "has 2 merges" in notices[0]
+    assert "merges across words" in notices[1]

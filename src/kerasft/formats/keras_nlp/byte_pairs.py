@@ -10,6 +10,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from kerasft.errors import InputError, brief
 from kerasft.files import read_json, read_text, write_text
+from kerasft.notices import warn
 
 VOCABULARY, MERGES = "vocabulary.json", "merges.txt"
 
@@ -33,6 +34,12 @@ def read(
             f"{vocabulary}, {MERGES} and the tokenizer's settings do not make a tokenizer "
             f"({brief(error)}). Fetch or save the preset again."
         ) from None
+    merged = {token for token in ids if len(token) > 1} - set(special if whole is None else whole)
+    if len(pairs) < len(merged) / 2:
+        warn(
+            f"{merges} has {len(pairs):,} merges for {len(merged):,} longer tokens, so most of "
+            "those can never be given. If the file was cut short, fetch it again."
+        )
     tokenizer.pre_tokenizer, tokenizer.decoder = (
         pre_tokenizers.Sequence(steps),
         decoders.ByteLevel(),

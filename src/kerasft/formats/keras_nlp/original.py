@@ -1,7 +1,6 @@
 """What a preset has no place for, kept in a file of our own that KerasNLP passes over."""
 
 import hashlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError, require_readable
 from kerasft.files import read_json, write_json
+from kerasft.formats.checkpoints import digest
 from kerasft.formats.keras_nlp.tokenizer_in import PresetTokenizer
 from kerasft.formats.source import Source
 from kerasft.notices import warn
@@ -23,11 +23,11 @@ _DECISIVE = ("add_prefix_space", "split_pattern", "unsplittable_tokens")
 def write(folder: Path, config: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
     content = {
         "format_version": FORMAT_VERSION,
-        "beside": _digest(Source(str(folder))),
+        "beside": _tokenizer_digest(Source(str(folder))),
         "config": {name: config[name] for name in _KEPT if name in config},
         "tokenizer": tokenizer.texts() if tokenizer else {},
     }
-    write_json(folder / _FILE, content)
+    write_json(folder / _FILE, content | {"digest": digest(content)})
 
 
 def read(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
@@ -37,22 +37,22 @@ def read(source: Source) -> tuple[dict[str, Any], dict[str, str]]:
     content = read_json(path)
     if isinstance(version := content.get("format_version"), int):
         require_readable(f"{path} is", version, FORMAT_VERSION)
-    config, texts = content.get("config"), content.get("tokenizer")
-    if not isinstance(config, dict) or not isinstance(texts, dict):
-        raise InputError(f"{path} is damaged. Delete it to use the preset's own tokenizer.")
-    if content.get("beside") != _digest(source):
+    if content.pop("digest", None) != digest(content):
+        raise InputError(
+            f"{path} does not match its checksum. Fetch it again, or delete it to use the preset's "
+            "own tokenizer, without a chat template."
+        )
+    if content["beside"] != _tokenizer_digest(source):
         warn(f"The preset's tokenizer has changed since {path} was written, so that is not used.")
         return {}, {}
-    return {name: config[name] for name in _KEPT if name in config}, texts
+    return content["config"], content["tokenizer"]
 
 
-def _digest(source: Source) -> str | None:
+def _tokenizer_digest(source: Source) -> str | None:
     if not source.find("tokenizer.json"):
         return None
     theirs = PresetTokenizer(source)
     settings = [theirs.kind.name, theirs.start, *map(theirs.settings.get, _DECISIVE)]
-    digest = hashlib.sha256(json.dumps(settings).encode())
-    for path in theirs.assets:
-        # Git may change a text file's line ends.
-        digest.update(path.read_bytes().replace(b"\r\n", b"\n"))
-    return digest.hexdigest()
+    # Git may change a text file's line ends.
+    assets = (path.read_bytes().replace(b"\r\n", b"\n") for path in theirs.assets)
+    return digest({"settings": settings, "assets": [hashlib.sha256(a).hexdigest() for a in assets]})

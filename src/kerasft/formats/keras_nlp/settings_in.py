@@ -1,6 +1,7 @@
 """Reads a backbone's settings into a transformers config that computes what KerasNLP does."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -37,7 +38,9 @@ class Settings(Config):
 
     def take_size(self, name: str) -> int:
         self._read.add(name)
-        return self.size(name, 0)
+        if self.fields.get(name) is None:
+            self.refuse(name, "Expected a whole number above 0")
+        return self.size(name, 1)
 
     def take_optional(self, name: str, default: int | None) -> int | None:
         self._read.add(name)
@@ -234,8 +237,8 @@ def to_transformers(backbone: str, fields: Mapping[str, Any]) -> tuple[Fields, l
             f"Choose a model with one of these backbones: {', '.join(_READERS)}."
         )
     settings = Settings(fields)
-    # A quantized policy is named like int8_from_float32.
-    if "_from_" in json.dumps(fields.get("dtype")):
+    # A quantized policy has a mode, or is given by a name such as int8_from_float32.
+    if re.search('"mode"|_from_', json.dumps(fields.get("dtype"))):
         raise InputError(
             "The KerasNLP model has a quantized dtype policy, and kerasft does not read Keras's "
             "quantized weights. Use the unquantized preset."
