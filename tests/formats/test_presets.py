@@ -11,7 +11,7 @@ import kerasft
 from kerasft.cli import main
 from kerasft.formats import keras_nlp, source
 from kerasft.formats.preset import Preset
-from tests import tiny
+from tests import processes, tiny
 
 
 @pytest.fixture
@@ -141,3 +141,24 @@ def test_without_the_extra_the_error_gives_the_command(preset, monkeypatch):
     for name in "gemma_2b_en", "kaggle://keras/gemma/keras/gemma_2b_en", preset:
         with pytest.raises(kerasft.InputError, match=r'pip install "kerasft\[keras-nlp\]"'):
             kerasft.CausalLM.from_preset(name)
+
+
+ON_TWO_HOSTS = """
+import sys, jax, kerasft
+source, folder, address, index = sys.argv[1:]
+meeting = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+jax.distributed.initialize(address, 2, int(index), **meeting)
+kerasft.CausalLM.from_preset(source).save_to_preset(folder)
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_read_a_preset_and_write_the_same_one(preset, tmp_path):
+    words = ["-c", ON_TWO_HOSTS, preset, tmp_path / "out", processes.free_address()]
+    for host in processes.run_together([[*words, index] for index in (0, 1)]):
+        assert host.returncode == 0, host.stderr
+    found, expected = (
+        {name: tensor.map() for name, tensor in Preset(folder).weights().items()}
+        for folder in (tmp_path / "out", preset)
+    )
+    np.testing.assert_equal(found, expected)
