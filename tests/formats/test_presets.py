@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import kerasft
 from kerasft.cli import main
+from kerasft.families import FAMILIES
 from kerasft.formats import keras_nlp, source
 from kerasft.formats.preset import Preset
 from tests import processes, tiny
@@ -99,6 +101,14 @@ def test_what_a_preset_cannot_express_is_refused_by_name(model_type, changes, sa
         keras_nlp.require_writable(config, None)
     with pytest.raises(kerasft.InputError, match=said):
         keras_nlp.require_writable(config | changes, None)
+
+
+def test_another_reader_for_a_known_type_does_not_pass_for_keras_nlps(monkeypatch):
+    llama = FAMILIES["llama"]
+    capped = replace(llama, read=lambda config: replace(llama.read(config), logit_cap=9.0))
+    monkeypatch.setitem(FAMILIES, "llama", capped)
+    with pytest.raises(kerasft.InputError, match="logit_cap of 9.0"):
+        keras_nlp.require_writable(SIZES | {"model_type": "llama"}, None)
 
 
 def test_export_refuses_before_it_reads_a_weight_and_leaves_nothing(tmp_path, capsys):

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kerasft.errors import InputError
-from kerasft.families import family_of
+from kerasft.families import family_of, gemma, gpt2, llama, mistral, qwen
 from kerasft.families.common import LAYER_TYPES
+from kerasft.families.family import Family
 from kerasft.formats.keras_nlp.settings_in import (
     GEMMA_EPSILON,
     LLAMA3_ROPE,
@@ -127,15 +128,15 @@ def _gemma3(spec: Spec, config: Mapping[str, Any]) -> Fields:
     }
 
 
-_WRITERS: dict[str, tuple[str, Callable[[Spec, Mapping[str, Any]], Fields]]] = {
-    "gpt2": ("GPT2Backbone", _gpt2),
-    "llama": ("LlamaBackbone", _llama),
-    "mistral": ("MistralBackbone", _mistral),
-    "qwen2": ("QwenBackbone", _qwen2),
-    "qwen3": ("Qwen3Backbone", _qwen3),
-    "gemma": ("GemmaBackbone", _gemma),
-    "gemma2": ("GemmaBackbone", _gemma),
-    "gemma3_text": ("Gemma3Backbone", _gemma3),
+_WRITERS: dict[str, tuple[Family, str, Callable[[Spec, Mapping[str, Any]], Fields]]] = {
+    "gpt2": (gpt2.GPT2, "GPT2Backbone", _gpt2),
+    "llama": (llama.LLAMA, "LlamaBackbone", _llama),
+    "mistral": (mistral.MISTRAL, "MistralBackbone", _mistral),
+    "qwen2": (qwen.QWEN2, "QwenBackbone", _qwen2),
+    "qwen3": (qwen.QWEN3, "Qwen3Backbone", _qwen3),
+    "gemma": (gemma.GEMMA, "GemmaBackbone", _gemma),
+    "gemma2": (gemma.GEMMA2, "GemmaBackbone", _gemma),
+    "gemma3_text": (gemma.GEMMA3, "Gemma3Backbone", _gemma3),
 }
 
 
@@ -151,9 +152,10 @@ def from_transformers(config: Mapping[str, Any]) -> tuple[str, Fields, Spec]:
             f"kerasft writes KerasNLP presets for {', '.join(_WRITERS)}, and this model is a "
             f"{family.model_type}. {INSTEAD}"
         )
-    spec, (backbone, writer) = family.spec(config), _WRITERS[family.model_type]
+    # Another reader may have been registered for this type, and it cannot speak for KerasNLP.
+    spec, (built_in, backbone, writer) = family.spec(config), _WRITERS[family.model_type]
     settings = writer(spec, config)
-    written = family.spec(to_transformers(backbone, settings)[0])
+    written = built_in.spec(to_transformers(backbone, settings)[0])
     ignored = {name: getattr(written, name) for name in (*_INERT, "context_length")}
     # An untied head can hold a copy of the embedding.
     wanted = dataclasses.replace(spec, tied_head=spec.tied_head and written.tied_head, **ignored)
