@@ -60,13 +60,16 @@ def test_an_installed_package_registers_its_family_when_it_is_needed(tmp_path, m
         ({"modules": {"blocks/query": "q"}}, "'blocks/query'. The layers are"),
         ({"modules": {"blocks/mlp/up": "up"}}, "blocks/mlp/up needs 1 of {}"),
         ({"settings": lambda _: {"logits_cap": 1}}, "Did you mean logit_cap"),
+        ({"settings": lambda _: None}, "settings must give a dict"),
+        ({"settings": lambda _: {"input_norms": 1}}, "Set parallel"),
+        ({"like": "mixtral", "settings": lambda _: {"mlp_bias": True}}, "biases in experts"),
         ({"settings": lambda _: {"norm": "batch"}}, "norm must be one of .*'batch'"),
         ({"settings": lambda _: {"query_scale": None}}, "query_scale must be a number"),
         ({"settings": lambda _: {"output_norms": True}}, "no name for .* blocks/attention_output"),
     ],
 )
 def test_a_mistake_is_named(options, complaint, tmp_path):
-    folder = tiny.write_llama(tmp_path, model_type="own")
+    folder = tiny.write_llama(tmp_path, model_type="own", num_local_experts=2)
     with pytest.raises(kerasft.InputError, match=complaint):
         register(**options) or kerasft.CausalLM.from_preset(folder)
 

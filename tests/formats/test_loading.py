@@ -108,6 +108,10 @@ def test_a_folder_without_a_tokenizer_takes_token_ids(folder):
     "option",
     [
         {"lora_bias": True},
+        {"lora_alpha": "4"},
+        {"use_rslora": "false"},
+        {"modules_to_save": "lm_head"},
+        {"trainable_token_indices": {"embed_tokens": 5}},
         {"target_parameters": ["gate_up_proj"]},
         {"rank_pattern": {"q_proj": 1}},
         {"layers_to_transform": 0},

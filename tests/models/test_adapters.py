@@ -59,6 +59,7 @@ def test_a_saved_layer_that_is_frozen_later_is_not_taken_for_the_bases(llama, tm
         ({"modules_to_save": "q_norm"}, "'q_norm', which is no layer"),
         ({"modules_to_save": "up_proj", "target_modules": "up_proj"}, "Every LoRA target"),
         ({"trainable_token_indices": [999]}, "Received: 999"),
+        ({"trainable_token_indices": ["<s>"]}, "must be a list of ids"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(options, complaint, llama):

@@ -3,6 +3,7 @@ import shutil
 
 import jax
 import keras
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -158,3 +159,37 @@ def test_a_quantized_run_notices_another_base_or_quantization(llama, tmp_path):
 def test_mistakes_are_named(mistake, complaint, llama):
     with pytest.raises(kerasft.InputError, match=complaint):
         mistake(llama)
+
+
+@pytest.mark.parametrize("stored", [np.float32, ml_dtypes.bfloat16])
+def test_codes_of_rounded_weights_come_back_as_they_were(stored, tmp_path):
+    base = tiny.write_llama(tmp_path / "base")
+    tiny.write_tensors(base, {k: v.astype(stored) for k, v in tiny.read_tensors(base).items()})
+    model = load(base, dtype="bfloat16")
+    model.quantize("nf4")
+    model.enable_lora(2)
+    model.export_to_peft(tmp_path / "adapter")
+    assert (tmp_path / "adapter/base").exists() == (stored is np.float32)
+    np.testing.assert_array_equal(load(tmp_path / "adapter", dtype="bfloat16")(IDS), model(IDS))
+
+
+@pytest.mark.parametrize("part", ["kernel", "scales"])
+def test_codes_and_scales_are_saved_together(part, llama, tmp_path):
+    model, data = small_run.new(llama)
+    model.quantize("int8")
+    weight = getattr(model.backbone.blocks.mlp.up, part)
+    weight.assign(weight.value[::-1])
+    model.fit(data, callbacks=[Checkpoint(tmp_path / "run")], verbose=0)
+    model.export_to_peft(tmp_path / "adapter")
+    for name in "run", "adapter":
+        np.testing.assert_allclose(load(tmp_path / name)(IDS), model(IDS), atol=1e-5)
+
+
+def test_quantizing_a_compiled_model_asks_for_another_compile(llama, tmp_path):
+    losses(model := load(llama))
+    model.quantize("int8")
+    with pytest.raises(kerasft.InputError, match="needs an optimizer"):
+        model.fit(IDS)
+    model.save(tmp_path / "model.keras")
+    again = keras.saving.load_model(tmp_path / "model.keras")
+    assert again.evaluate(IDS, verbose=0) == model.evaluate(IDS, verbose=0)

@@ -63,14 +63,44 @@ def test_our_adapter_starts_at_the_base_and_peft_and_transformers_load_it(case, 
         peers.assert_close(model(IDS), peers.logits(peer, IDS), 1e-4)
 
 
-def test_an_adapter_with_a_resized_vocabulary_loads(tmp_path):
-    base = peers.load(peers.write("mistral", tmp_path / "base"))
+def test_dora_under_dropout_is_pefts(tmp_path, monkeypatch):
+    class EveryOther(torch.nn.Module):
+        def forward(self, x):
+            return x * (torch.arange(x.shape[-1]) % 2 * 2)
+
+    config = peft.LoraConfig(target_modules=["v_proj"], use_dora=True, lora_dropout=0.5)
+    theirs = peft.get_peft_model(peers.load(peers.write("llama", tmp_path / "base")), config)
+    theirs.save_pretrained(tmp_path / "adapter")
+    for module in theirs.modules():
+        if hasattr(module, "lora_dropout"):
+            module.lora_dropout["default"] = EveryOther()
+
+    def dropout(scope, x, rate, place):
+        is_on = rate and scope.row_keys is not None
+        return x * (np.arange(x.shape[-1]) % 2 * 2) if is_on else x
+
+    monkeypatch.setattr("kerasft.layers.part.Scope.dropout", dropout)
+    model = fit(kerasft.CausalLM.from_preset(tmp_path / "adapter"))
+    for module in descend(theirs).modules():
+        if hasattr(module, "lora_dropout"):
+            module.lora_dropout["default"] = torch.nn.Identity()
+    peers.assert_close(model(IDS), peers.logits(theirs, IDS), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [("mistral", None), ("mistral", [302]), ("llama", [302])]
+)
+def test_an_adapter_with_a_resized_vocabulary_loads(name, rows, tmp_path):
+    base = peers.load(peers.write(name, tmp_path / "base"))
     base.resize_token_embeddings(tiny.VOCABULARY + 3)
-    theirs = descend(peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj"])))
+    peers.stirred(base.lm_head)
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=rows)
+    theirs = descend(peft.get_peft_model(base, config))
+    peers.stirred(base.model.embed_tokens)
     theirs.save_pretrained(tmp_path / "adapter")
     model, ids = kerasft.CausalLM.from_preset(tmp_path / "adapter"), IDS + 14
     peers.assert_close(model(ids), peers.logits(theirs, ids), 1e-4)
-    assert {weight.name for weight in model.trainable_weights} == {"lora_a", "lora_b"}
+    assert all(weight.name.startswith("lora_") for weight in model.trainable_weights)
 
 
 def test_a_head_that_peft_has_untied_is_refused(tmp_path):

@@ -14,10 +14,15 @@ EXAMPLES = [tiny.token_ids(4, 70)[row, :n].tolist() for row, n in enumerate((70,
 NAMES = ["mixtral", "qwen3_moe", "qwen3_moe-alternating"]
 
 
+def labels(ids):
+    """Up to the last six tokens are trained."""
+    return [-100] * (len(ids) - min(len(ids) - 1, 6)) + ids[1:][-6:]
+
+
 def one_step(model):
     """Plain descent at a rate of one, so that each weight moves by its gradient."""
     model.compile(keras.optimizers.SGD(1.0), router_aux_loss_coef=0.5)
-    rows = [{"input_ids": ids} for ids in EXAMPLES]
+    rows = [{"input_ids": ids, "labels": labels(ids)} for ids in EXAMPLES]
     data = kerasft.load_dataset(rows, model.tokenizer, max_length=96, batch_size=4)
     return {name: values[0] for name, values in model.fit(data, verbose=0).history.items()}
 
@@ -26,8 +31,9 @@ def descend(folder, into):
     """The same step in transformers, with each example's own router loss."""
     peer, logs = peers.load(folder), {"loss": 0.0, "aux_loss": 0.0}
     for ids in EXAMPLES:
-        share, ids = (len(ids) - 1) / sum(len(each) - 1 for each in EXAMPLES), torch.tensor([ids])
-        losses = peer(ids, labels=ids).loss, peer(ids, output_router_logits=True).aux_loss
+        share = min(len(ids) - 1, 6) / sum(min(len(each) - 1, 6) for each in EXAMPLES)
+        ids, targets = torch.tensor([ids]), torch.tensor([labels(ids)])
+        losses = peer(ids, labels=targets).loss, peer(ids, output_router_logits=True).aux_loss
         ((losses[0] + 0.5 * losses[1]) * share).backward()
         logs = {name: logs[name] + x.item() * share for name, x in zip(logs, losses, strict=True)}
     torch.optim.SGD(peer.parameters(), 1.0).step()

@@ -129,6 +129,9 @@ class Weight(keras.Variable):
             total += hosts.fetch(checksum)
         self._rough = int(total[1])
 
+    def with_scales(self) -> list["Weight"]:
+        return [self, self.coding.scales] if self.coding else [self]
+
     def checksum(self) -> "Checksum":
         """For codes the rough one is their floats', since devices may round a few codes apart."""
         found = checksums({self.key: self.value})[self.key]

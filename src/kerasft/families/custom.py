@@ -59,9 +59,18 @@ def register_family(
     def read(found: Config) -> Spec:
         spec = known.read(found.replacing(**config(dict(found.fields))) if config else found)
         changes = settings(dict(found.fields)) if settings else {}
+        if not isinstance(changes, Mapping):
+            raise InputError(f"settings must give a dict. Received: {changes!r}.")
         for name, value in changes.items():
             _check(name, value)
-        return dataclasses.replace(spec, **changes)
+        spec = dataclasses.replace(spec, **changes)
+        if spec.input_norms == 1 and not spec.parallel:
+            raise InputError(
+                "With input_norms of 1, the MLP takes the block's input. Set parallel."
+            )
+        if spec.mixture and spec.mlp_bias:
+            raise InputError("kerasft does not implement biases in experts. Drop mlp_bias.")
+        return spec
 
     def other_modules(spec: Spec) -> Mapping[str, str]:
         return {**(known.other_modules(spec) if known.other_modules else {}), **own}

@@ -13,7 +13,7 @@ _SPARSE = {path: module for path, module in MODULES.items() if not path.startswi
 def _modules(mixture: str, *projections: str) -> dict[str, str]:
     names = zip(("gate", "up", "down"), projections, strict=True)
     experts = {f"blocks/experts/{ours}": f"{BLOCK}{mixture}.experts.{{}}.{n}" for ours, n in names}
-    return _SPARSE | experts | {"blocks/router": f"{BLOCK}{mixture}.gate"}
+    return experts | {"blocks/router": f"{BLOCK}{mixture}.gate"}
 
 
 def _mixture(config: Config, experts: int, chosen: int, normalised: bool, width: int) -> Mixture:
@@ -52,17 +52,23 @@ def _read_qwen(config: Config) -> Spec:
     )
 
 
+def _qwen_modules(spec: Spec) -> dict[str, str]:
+    sparse = _modules("mlp", "gate_proj", "up_proj", "down_proj") if spec.mixture else {}
+    return sparse if spec.mixture and not spec.mixture.dense_blocks else sparse | MODULES
+
+
 MIXTRAL = Family(
     "mixtral",
     "MixtralForCausalLM",
     _read_mixtral,
     "model.",
-    _modules("block_sparse_moe", "w1", "w3", "w2"),
+    _SPARSE | _modules("block_sparse_moe", "w1", "w3", "w2"),
 )
 QWEN3_MOE = Family(
     "qwen3_moe",
     "Qwen3MoeForCausalLM",
     _read_qwen,
     "model.",
-    _modules("mlp", "gate_proj", "up_proj", "down_proj") | MODULES,
+    _SPARSE,
+    other_modules=_qwen_modules,
 )

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +38,35 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
 }
 
 
+def _is_list(value: object, kind: type) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)
+
+
+def _are_ids(value: object) -> bool:
+    lists = value.values() if isinstance(value, dict) else [value]
+    return value is None or all(_is_list(each, int) for each in lists)
+
+
+_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "lora_alpha": ("a number", lambda value: type(value) in (int, float)),
+    "lora_dropout": ("a number", lambda value: value is None or type(value) in (int, float)),
+    "use_rslora": ("true or false", lambda value: value in (None, False, True)),
+    "use_dora": ("true or false", lambda value: value in (None, False, True)),
+    _SAVED: ("a list of names", lambda value: value is None or _is_list(value, str)),
+    _TOKENS: ("a list of token ids", _are_ids),
+}
+
+
 def check_options(config: Mapping[str, Any], source: Source) -> None:
     for name, value in config.items():
         if name not in _HARMLESS and (value not in _ALLOWED[name] if name in _ALLOWED else value):
             _refuse(source, name, value)
+    for name, (expected, is_valid) in _KINDS.items():
+        if name in config and not is_valid(config[name]):
+            raise InputError(
+                f"{source.name}/{CONFIG} has {name} = {json.dumps(config[name])}. Expected "
+                f"{expected}. Correct it, or save the adapter again."
+            )
     if isinstance(ids := config.get(_TOKENS), dict) and len(set(map(tuple, ids.values()))) > 1:
         _refuse(source, _TOKENS, ids)
     if config.get("layers_to_transform") is not None:
@@ -68,12 +93,14 @@ def read_quantization(source: Source) -> str | None:
         return None
     content = read_json(found)
     version, name = content.get("format_version"), content.get("quantize")
-    if type(version) is not int or not isinstance(name, str) or not name:
+    if type(version) is not int or version < 1 or not isinstance(name, str):
         raise InputError(
             f"{found} needs a format_version and a quantize. Fetch it again, or delete it and "
             "give the quantization yourself."
         )
     require_readable(f"{found} is", version, QUANTIZATION_VERSION)
+    if name not in ("int8", "nf4"):
+        raise InputError(f"{found} has quantize = {name!r}. Expected int8 or nf4. Correct it.")
     return name
 
 

@@ -20,7 +20,7 @@ from kerasft.errors import InputError
 from kerasft.ops.quantization import Scheme
 
 HIDDEN = ("rows", "length", "embed")
-_SAME_MODEL = "Load the preset and call enable_lora just as was done before the file was saved."
+_SAME_MODEL = "Load the preset, and quantize and enable_lora, as was done before saving the file."
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,10 @@ class Part(keras.layers.Layer):
             store[weight.name] = weight
 
     def load_own_variables(self, store: Any) -> None:
-        for weight in self.own_weights():
-            if weight.name not in store.keys():  # noqa: SIM118 (Keras's store has no __iter__)
-                raise InputError(f"The file has no {weight.key}. {_SAME_MODEL}")
-            weight.assign(store[weight.name][...])
-        if extra := set(store.keys()) - {weight.name for weight in self.own_weights()}:
+        own, stored = {weight.name: weight for weight in self.own_weights()}, set(store.keys())
+        if missing := own.keys() - stored:
+            raise InputError(f"The file has no {self.place.path}/{min(missing)}. {_SAME_MODEL}")
+        if extra := stored - own.keys():
             raise InputError(f"This model has no {self.place.path}/{min(extra)}. {_SAME_MODEL}")
+        for name, weight in own.items():
+            weight.assign(store[name][...])

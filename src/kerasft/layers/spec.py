@@ -158,7 +158,7 @@ class Lora:
         if not isinstance(self.rank, int) or self.rank < 1:
             raise InputError(f"The LoRA rank must be a whole number from 1. Received: {self.rank}.")
         require_at_least("LoRA dropout", self.dropout, 0)
-        if not self.alpha > 0 or self.dropout >= 1:
+        if not 0 < self.alpha < math.inf or self.dropout >= 1:
             raise InputError(
                 "LoRA alpha must be above 0, and its dropout below 1. "
                 f"Received: alpha={self.alpha}, dropout={self.dropout}."

@@ -18,6 +18,8 @@ def enable(backbone: "Backbone", lora: Lora, seed: int) -> None:
         raise InputError(
             f"This model already has an adapter of rank {backbone.lora.rank}, and fit goes on "
             "training it. For a new one, export the model merged and load that."
+            + " On a quantized model, call enable_lora before compile."
+            * bool(backbone.scheme)
         )
     saved, paths = saved_weights(backbone, lora), adapting.adapted_layers(backbone.family, lora)
     adapting.require_floats(backbone.family, (weight.key for weight in saved if weight.coding))

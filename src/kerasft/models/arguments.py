@@ -48,6 +48,15 @@ def check_optimizer(optimizer: keras.optimizers.Optimizer | None) -> None:
         )
 
 
+def token_ids(given: Any, spec: Spec) -> list[int]:
+    ids = np.array(() if given is None else given)
+    if ids.ndim != 1 or (ids.size and not np.issubdtype(ids.dtype, np.integer)):
+        raise InputError(f"trainable_token_indices must be a list of ids. Received: {given!r}.")
+    for token_id in ids.tolist():
+        spec.require_token(token_id)
+    return ids.tolist()
+
+
 def scheme(name: object) -> Scheme:
     if not isinstance(name, str) or name not in SCHEMES:
         raise InputError(f"The quantization must be {' or '.join(SCHEMES)}. Received: {name!r}.")

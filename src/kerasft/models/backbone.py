@@ -130,10 +130,9 @@ class Backbone(keras.Model):
         **options: Any,
     ) -> None:
         """The same as `CausalLM.enable_lora`."""
-        for token_id in trainable_token_indices:
-            self.spec.require_token(token_id)
+        ids = arguments.token_ids(trainable_token_indices, self.spec)
         adapters.enable(self, adapting.new_lora(self.family, rank, **options), seed)
-        adapters.train_tokens(self, [int(token_id) for token_id in trainable_token_indices])
+        adapters.train_tokens(self, ids)
 
     def quantize(self, mode: str) -> None:
         """Use `CausalLM.quantize`, which also keeps the codes out of checkpoints."""

@@ -118,8 +118,12 @@ class CausalLM(Trainer):
             model.quantize("int8")
         """
         changed = self.origin.not_in_source(self.backbone.base_weights())
+        changed += self.origin.rounded(self.backbone)
         self.backbone.quantize(mode)
         self.origin = self.origin.quantized(self.backbone, changed)
+        if self.compiled and self.optimizer is not None and not self.backbone.lora:
+            self.compile(None, self._step.objective)
+            notify("Quantized weights cannot learn. To train an adapter, call compile again.")
 
     def count_params(self) -> int:
         return self.backbone.count_params()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from kerasft.distribution.weights import Checksum, Weight
@@ -38,19 +39,32 @@ class Origin:
         return hashlib.sha256(repr(rough).encode()).hexdigest()[:16]
 
     def not_in_source(self, weights: Sequence[Weight]) -> list[Weight]:
-        """Those whose values could not be read again from where they came."""
-        now = _checksums(weights)
-        in_source = {
-            key for key in now if self.source and "/lora_" not in key and key in self.checksums
-        }
-        same = {key for key in in_source if now[key].exact == self.checksums[key].exact}
-        return [weight for weight in weights if weight.key not in same]
+        """Those whose values could not be read again from where they came. Scales follow codes."""
+
+        def is_same(weight: Weight) -> bool:
+            loaded = self.checksums.get(weight.key) if self.source else None
+            return loaded is not None and loaded.exact == weight.checksum().exact
+
+        found = []
+        for weight in (weight for weight in weights if weight.name != "scales"):
+            if "/lora_" in weight.key or not all(map(is_same, weight.with_scales())):
+                found += weight.with_scales()
+        return found
+
+    def rounded(self, backbone: Backbone) -> list[Weight]:
+        """The kernels that have fewer bits than in their source, and so would get other codes."""
+        kernels = [w for w in backbone.weights if is_quantized(w.key) and w.dtype != "float32"]
+        if not kernels or not self.source:
+            return []
+        stored = _by_full_name(open_weights(self.source), backbone)
+        names = (name for w in kernels for name in Named.of(w, backbone.family).names.flat)
+        return [] if all(stored[name].dtype == "BF16" for name in names) else kernels
 
     def quantized(self, backbone: Backbone, changed: Sequence[Weight]) -> "Origin":
         """Codes can be made again from the source, but for those of weights that had `changed`."""
         skipped = {weight.key for weight in changed}
         kernels = (w for w in backbone.weights if w.coding and w.key not in skipped)
-        sums = _checksums([each for w in kernels for each in (w, w.coding.scales)])
+        sums = _checksums([each for w in kernels for each in w.with_scales()])
         return dataclasses.replace(self, checksums=self.checksums | sums)
 
     def as_json(self) -> dict[str, Any]:
@@ -92,7 +106,8 @@ def load(preset: Preset, backbone: Backbone, load_weights: bool) -> Origin:
 
 def _load_adapter(preset: Preset, config: Mapping[str, Any], backbone: Backbone) -> list[Weight]:
     """Gives the weights that it has added or set."""
-    family, stored = backbone.family, open_tensors(preset.source, peft.WEIGHTS)
+    family, tensors = backbone.family, open_tensors(preset.source, peft.WEIGHTS).items()
+    stored = {name.replace(".token_adapter.base_layer.", "."): tensor for name, tensor in tensors}
     lora = peft.read_lora(config, stored)
     if not lora.target_modules:
         raise InputError(f"{preset.source.name} holds no LoRA tensors. Save the adapter again.")
@@ -109,6 +124,9 @@ def _load_adapter(preset: Preset, config: Mapping[str, Any], backbone: Backbone)
             named.weight.become(named.weight.value.astype("float32"))
     fix = "The adapter must cover all blocks of this base, and hold what its config describes."
     naming.load_weights(wanted, stored, family, fix)
+    head = backbone.head_layer()
+    if head.row_ids and not any(named.weight is head.lora_rows for named in wanted):
+        head.lora_rows.become(head.table.value[np.array(head.row_ids)].astype("float32"))
     return [*own, *(named.weight for named in wanted if not named.weight.trainable)]
 
 
