@@ -120,7 +120,7 @@ class Run:
         return replace(
             asked,
             model=asked.model.removeprefix("hf://")
-            if self.preset.source.revision or checkpoints.in_bucket(asked.model)
+            if not self.preset.source.is_folder or checkpoints.in_bucket(asked.model)
             else _absolute(asked.model),
             tokenizer=asked.tokenizer and _located_model(asked.tokenizer),
             data=_located(asked.data),
