@@ -27,6 +27,17 @@ def own_layout(variable: keras.Variable) -> keras.distribution.TensorLayout | No
     return variable._layout
 
 
+def own_sharding(variable: keras.Variable) -> jax.sharding.NamedSharding | None:
+    """As `own_layout`, in JAX's terms, in which Keras may already hold it."""
+    layout = own_layout(variable)
+    return getattr(layout, "backend_layout", layout)
+
+
+def layout_of(sharding: jax.sharding.NamedSharding) -> keras.distribution.TensorLayout:
+    devices, names = sharding.mesh.devices, list(sharding.mesh.axis_names)
+    return NestedLayout(sharding.spec, keras.distribution.DeviceMesh(devices.shape, names, devices))
+
+
 class NestedLayout(keras.distribution.TensorLayout):
     """A layout that may split one dimension over several mesh axes, which Keras's refuses."""
 

@@ -35,9 +35,15 @@ def check_optimizer(optimizer: keras.optimizers.Optimizer | None) -> None:
         )
     stacked = "kerasft stacks each weight of all the blocks in one variable"
     if isinstance(optimizer, keras.optimizers.Muon):
-        raise InputError(f"Keras's Muon would pass over every matrix, as {stacked}. Use AdamW.")
-    by_variable = isinstance(optimizer, keras.optimizers.Lamb | keras.optimizers.Adafactor)
-    if by_variable or getattr(optimizer, "clipnorm", None):
+        raise InputError(
+            f"Keras's Muon would pass over every matrix, as {stacked}. Use kerasft.optimizers.Muon."
+        )
+    if isinstance(optimizer, keras.optimizers.Adafactor):
+        warn(
+            f"Keras's Adafactor saves no memory, and as {stacked}, the blocks share its norms. "
+            "Use kerasft.optimizers.Adafactor."
+        )
+    if isinstance(optimizer, keras.optimizers.Lamb) or getattr(optimizer, "clipnorm", None):
         warn(f"This optimizer takes each variable's norm, and {stacked}, so the blocks share it.")
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or getattr(
         optimizer, "loss_scale_factor", None

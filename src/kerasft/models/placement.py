@@ -15,6 +15,7 @@ from kerasft.models import arguments, budget
 from kerasft.models.backbone import Backbone
 from kerasft.notices import notify, warn
 from kerasft.ops.attention import choice
+from kerasft.optimizers.slots import Slot
 from kerasft.planning import hardware, machine, report, search
 from kerasft.planning.work import Tensor
 
@@ -79,13 +80,19 @@ def _choose_kernel(backbone: Backbone) -> None:
 
 
 def move(backbone: Backbone, others: list[keras.Variable], shape: MeshShape) -> None:
-    """Changes the mesh, a variable at a time. One of `others` follows a weight that it is like."""
+    """Changes the mesh, a variable at a time.
+
+    Of the `others`, a `Slot` follows its own weight, and any other a weight that it is like.
+    """
     distribution = mesh.of_shape(shape)
     followed = {}
     for weight in backbone.weights:
         before = weight.shape, weight.sharding
         followed[before] = weight.move_to(distribution)
     for variable in others:
-        layout = followed.get((variable.shape, variable.value.sharding))
-        private_keras.pin(variable, layout or distribution.replicated())
+        if isinstance(variable, Slot):
+            variable.follow()
+        else:
+            layout = followed.get((variable.shape, variable.value.sharding))
+            private_keras.pin(variable, layout or distribution.replicated())
     backbone.distribution = distribution

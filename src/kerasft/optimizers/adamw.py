@@ -4,6 +4,8 @@ from typing import Any
 
 import keras
 
+from kerasft.optimizers.base import NORMS_AND_BIASES
+
 
 @keras.saving.register_keras_serializable(package="kerasft")
 class AdamW(keras.optimizers.AdamW):
@@ -21,7 +23,7 @@ class AdamW(keras.optimizers.AdamW):
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, weight_decay=weight_decay, epsilon=epsilon, **kwargs)
-        self.exclude_from_weight_decay(var_names=["^scale$", "^bias$"])
+        self.exclude_from_weight_decay(var_names=[NORMS_AND_BIASES])
 
     def update_step(self, gradient: Any, variable: keras.Variable, learning_rate: Any) -> None:
         """Keras adds epsilon before it corrects the bias, and PyTorch after.

@@ -10,6 +10,8 @@ from kerasft.planning.hardware import Hardware, slice_name
 from kerasft.planning.search import Plan, choose
 from kerasft.planning.work import Work, is_quantized
 
+# Two bytes a value and two float32 scales for each block of 64, over a float32 weight's four.
+ADAMW_8BIT_SLOTS = (2 + 8 / 64) / 4
 _SHORTEST_ROW = 128
 _MOST_DEVICES = 4096
 
@@ -58,6 +60,10 @@ def _options(work: Work, hardware: Hardware) -> Iterator[list[Change]]:
     if work.gradient_checkpointing is False:
         words = "--gradient-checkpointing", "compile(gradient_checkpointing=True)"
         yield [Change(*words, lambda w: replace(w, gradient_checkpointing=True))]
+    # Only in place of AdamW's two moments: after another optimizer, it would learn differently.
+    if work.slots >= 2 and not work.forward_only:
+        words = "--optimizer adamw_8bit", "compile(kerasft.optimizers.AdamW8bit(...))"
+        yield [Change(*words, lambda w: replace(w, slots=ADAMW_8BIT_SLOTS))]
     if not work.has_lora and not work.forward_only:
         bfloat16 = work.compute_dtype == "bfloat16"
         python = f"enable_lora({DEFAULT_RANK})" + ' with from_preset(dtype="bfloat16")' * bfloat16
