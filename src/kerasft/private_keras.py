@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
 
 
@@ -43,6 +44,21 @@ class NestedLayout(keras.distribution.TensorLayout):
 
     def _validate_axes(self) -> None:
         pass
+
+
+class LateClipping:
+    """Mixed into an optimizer. Its `update_step` gets a gradient and a factor to multiply it by.
+
+    Keras would apply `global_clipnorm` first, and a loop over layers then needs a second copy of
+    all the gradients.
+    """
+
+    def _clip_gradients(self: keras.optimizers.Optimizer, grads: Any) -> list[tuple[Any, Any]]:
+        if not (limit := self.global_clipnorm) or limit < 0:
+            return [(each, 1.0) for each in keras.optimizers.Optimizer._clip_gradients(self, grads)]
+        norm = jnp.sqrt(sum(jnp.square(keras.ops.cast(each, "float32")).sum() for each in grads))
+        factor = limit / jnp.maximum(norm, limit)
+        return [(each, factor) for each in grads]
 
 
 class LoopChanges:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import keras
 from jax import Array, lax
 
+from kerasft import private_keras
 from kerasft.errors import InputError
 from kerasft.optimizers.slots import Form, Slot
 
@@ -22,8 +23,8 @@ State = dict[str, Array]
 T = TypeVar("T")
 
 
-class Optimizer(keras.optimizers.Optimizer):
-    """Keras clips the gradients and decays the weights. A subclass gives the direction."""
+class Optimizer(private_keras.LateClipping, keras.optimizers.Optimizer):
+    """A subclass names its slots and gives the direction of a step. Keras decays the weights."""
 
     # The constructor's own arguments, each kept as an attribute.
     _settings: tuple[str, ...] = ()
@@ -60,14 +61,15 @@ class Optimizer(keras.optimizers.Optimizer):
             for weight in variables
         }
 
-    def update_step(self, gradient: Any, variable: keras.Variable, learning_rate: Any) -> None:
+    def update_step(self, clipped: Any, variable: keras.Variable, learning_rate: Any) -> None:
+        gradient, factor = clipped
         form, slots = Form.of(variable), self._slots[id(variable)]
         rate = keras.ops.cast(learning_rate, "float32")
 
         def update(gradient: Array, old: tuple[Array, State]) -> tuple[Array, State]:
             weight, state = old
             part = replace(form, shape=weight.shape)
-            direction, state = self._direction(part, gradient.astype(jnp.float32), state)
+            direction, state = self._direction(part, gradient.astype(jnp.float32) * factor, state)
             return (weight - rate * direction).astype(weight.dtype), state
 
         gradient = keras.ops.convert_to_tensor(gradient)
