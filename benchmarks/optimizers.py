@@ -48,7 +48,9 @@ def measure(name: str, folder: Path, texts: list[str], steps: int, seed: int) ->
     train, held_out = (
         kerasft.load_dataset([{"text": text}], model.tokenizer, **options) for text in texts
     )
-    rate = kerasft.optimizers.Schedule("wsd", RATE * catalogue.rate_factor(name), steps, steps // 20)
+    rate = kerasft.optimizers.Schedule(
+        "wsd", RATE * catalogue.rate_factor(name), steps, steps // 20
+    )
     model.compile(catalogue.build(name, rate, weight_decay=0.1, clip=1.0))
     model.fit(train, steps_per_epoch=steps, verbose=0)
     loss = model.evaluate(held_out, verbose=0, return_dict=True)["loss"]

@@ -1,5 +1,6 @@
 """Each test fails if Keras changes the private part that `kerasft.private_keras` relies on."""
 
+import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
@@ -21,6 +22,31 @@ def test_a_replaced_variable_takes_values_of_its_new_shape_and_type():
     private_keras.replace(variable, jnp.zeros(3), kerasft.distribute().replicated())
     variable.assign(np.full(3, 1.001))
     np.testing.assert_array_equal(variable.numpy(), np.full(3, 1.001, np.float32))
+
+
+def test_a_sharding_comes_back_from_a_variable_that_was_given_it():
+    sharding = jax.NamedSharding(kerasft.distribute(data=2).mesh, jax.P(None, ("data", "fsdp")))
+    for layout in private_keras.layout_of(sharding), sharding:
+        variable = keras.Variable(np.zeros((2, 8)), layout=layout)
+        assert private_keras.own_sharding(variable) == variable.value.sharding == sharding
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"global_clipnorm": 1.0}, [(3, 0.2), (4, 0.2)]),
+        ({"global_clipnorm": 6.0}, [(3, 1), (4, 1)]),
+        ({"clipvalue": 3.5}, [(3, 1), (3.5, 1)]),
+    ],
+)
+def test_late_clipping_hands_each_update_its_gradient_and_a_factor(options, expected):
+    class Recorder(private_keras.LateClipping, keras.optimizers.Optimizer):
+        def update_step(self, clipped, variable, learning_rate):
+            given.append(clipped)
+
+    given, variables = [], [keras.Variable(0.0), keras.Variable(0.0)]
+    Recorder(1.0, **options).apply([jnp.float32(3), jnp.float32(4)], variables)
+    np.testing.assert_allclose(given, expected)
 
 
 def test_an_epochs_logs_are_the_metrics_although_steps_log_more():

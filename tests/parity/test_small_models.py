@@ -225,7 +225,9 @@ def test_tokens_that_only_the_tokenizers_config_lists_get_transformers_ids(tmp_p
 def test_the_docs_own_family_is_transformers_ministral(tmp_path, monkeypatch):
     config = peers.CONFIGS["mistral"] | {"model_type": "ministral"}
     monkeypatch.setitem(peers.CONFIGS, "ministral", config)
-    monkeypatch.setitem(FAMILIES, "ministral", FAMILIES["llama"])  # So that it is forgotten afterwards.
+    monkeypatch.setitem(
+        FAMILIES, "ministral", FAMILIES["llama"]
+    )  # So that it is forgotten afterwards.
     snippets.run_python(snippets.blocks("docs/models.md", "python")[0], tmp_path)
     folder = peers.write("ministral", tmp_path / "base")
     model = kerasft.CausalLM.from_preset(folder)

@@ -71,6 +71,16 @@ def test_each_remedy_fits_and_needs_all_its_changes(work, name, devices):
             assert search.choose(changed, target).fits == (left_out is None)
 
 
+def test_8_bit_moments_are_offered_only_in_place_of_adamws_and_where_they_help(work):
+    def offered(work, gibibytes):
+        found = advice.remedies(work, hardware.named(None, 8, gibibytes * 2**30))
+        return "--optimizer adamw_8bit" in [c.flags for remedy in found for c in remedy.changes]
+
+    assert offered(work, 16)
+    assert not offered(replace(work, slots=1), 14)
+    assert not offered(work.with_lora(16).in_bfloat16(), 3)
+
+
 @pytest.mark.parametrize(
     ("platform", "kind", "capability", "dtype", "kernel"),
     [

@@ -17,7 +17,8 @@ class Adafactor(base.Optimizer):
     """Keeps one number for each row and each column of a matrix, and no momentum.
 
     The learning rate is absolute, as AdamW's is. One relative to the weight's size, as in Keras and
-    PyTorch, would hardly move a LoRA factor that starts at zero. Norms and biases are never decayed.
+    PyTorch, would hardly move a LoRA factor that starts at zero. Norms and biases are never
+    decayed.
 
     Args:
         epsilon: Added to each squared gradient.

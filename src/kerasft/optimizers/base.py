@@ -1,6 +1,5 @@
 """What the optimizers share: a Keras optimizer made of a rule on arrays."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -92,16 +91,28 @@ def _by_layers(update: Callable[[Array, T], T], size: int, gradient: Array, stac
     Given them whole, the compiler holds a float32 copy or two of all the weights, which is as much
     as these optimizers save.
     """
+    layers, size = len(gradient), min(size, len(gradient))
 
-    def some(start: Array | int, size: int, stacks: T) -> T:
-        parts = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), (gradient, stacks))
-        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(put, stacks, update(*parts))
+    def start_of(turn: Array | int) -> Array:
+        """If `size` does not divide the layers, the last turn overlaps the one before."""
+        return jnp.minimum(turn * size, layers - size)
 
-    turns, left = divmod(len(gradient), size)
-    if turns:
-        stacks = lax.fori_loop(0, turns, lambda turn, x: some(turn * size, size, x), stacks)
-    return some(turns * size, left, stacks) if left else stacks
+    def read(turn: Array | int, arrays: Any) -> Any:
+        return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start_of(turn), size), arrays)
+
+    def take(turn: Array, carried: tuple[T, T]) -> tuple[T, T]:
+        stacks, old = carried
+        is_due = start_of(turn) + jnp.arange(size) >= turn * size
+
+        def write(stack: Array, old: Array, new: Array) -> Array:
+            new = jnp.where(jnp.expand_dims(is_due, range(1, new.ndim)), new, old)
+            return lax.dynamic_update_slice_in_dim(stack, new, start_of(turn), 0)
+
+        stacks = jax.tree.map(write, stacks, old, update(read(turn, gradient), old))
+        # Read a turn ahead: for a read before a write, the compiler copies the stack in each turn.
+        return stacks, read(turn + 1, stacks)
+
+    return lax.fori_loop(0, math.ceil(layers / size), take, (stacks, read(0, stacks)))[0]
 
 
 def slots_per_weight(optimizer: Optimizer, forms: Sequence[Form]) -> float:
