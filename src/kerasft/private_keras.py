@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
 
 
@@ -27,11 +28,37 @@ def own_layout(variable: keras.Variable) -> keras.distribution.TensorLayout | No
     return variable._layout
 
 
+def own_sharding(variable: keras.Variable) -> jax.sharding.NamedSharding | None:
+    """As `own_layout`, in JAX's terms, in which Keras may already hold it."""
+    layout = own_layout(variable)
+    return getattr(layout, "backend_layout", layout)
+
+
+def layout_of(sharding: jax.sharding.NamedSharding) -> keras.distribution.TensorLayout:
+    devices, names = sharding.mesh.devices, list(sharding.mesh.axis_names)
+    return NestedLayout(sharding.spec, keras.distribution.DeviceMesh(devices.shape, names, devices))
+
+
 class NestedLayout(keras.distribution.TensorLayout):
     """A layout that may split one dimension over several mesh axes, which Keras's refuses."""
 
     def _validate_axes(self) -> None:
         pass
+
+
+class LateClipping:
+    """Mixed into an optimizer. Its `update_step` gets a gradient and a factor to multiply it by.
+
+    Keras would apply `global_clipnorm` first, and a loop over layers then needs a second copy of
+    all the gradients.
+    """
+
+    def _clip_gradients(self: keras.optimizers.Optimizer, grads: Any) -> list[tuple[Any, Any]]:
+        if not (limit := self.global_clipnorm) or limit < 0:
+            return [(each, 1.0) for each in keras.optimizers.Optimizer._clip_gradients(self, grads)]
+        norm = jnp.sqrt(sum(jnp.square(keras.ops.cast(each, "float32")).sum() for each in grads))
+        factor = limit / jnp.maximum(norm, limit)
+        return [(each, factor) for each in grads]
 
 
 class LoopChanges:
