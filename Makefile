@@ -17,7 +17,7 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 \
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
 ON_GPU := $(VENV)/$(if $(HAS_GPU),cuda,test).done
 
-.PHONY: demo test test-slow test-gpu parity keras-nlp lint bench bench-gpu bench-memory bench-quantized bench-preparing bench-resuming lock
+.PHONY: demo test test-slow test-gpu parity keras-nlp lint bench bench-gpu bench-memory bench-quantized bench-dpo bench-pretrain bench-preparing bench-resuming lock
 
 demo: $(VENV)/core.done
 	$(BIN)/kerasft demo
@@ -56,6 +56,12 @@ bench-quantized: $(if $(DATA),$(VENV)/parity.done)
 	$(if $(DATA),,$(error Give prompts and completions, as in: make bench-quantized DATA=gsm8k_train.jsonl))
 	$(BIN)/python -m benchmarks.quantization --data "$(DATA)" $(ARGS)
 	$(BIN)/python -m benchmarks.loading
+
+bench-dpo: $(VENV)/core.done
+	$(BIN)/python -m benchmarks.preferences --data "$(DATA)" $(ARGS)
+
+bench-pretrain: $(VENV)/parity.done
+	$(BIN)/python -m benchmarks.pretraining --data "$(DATA)"
 
 bench-preparing: $(VENV)/parity.done
 	$(BIN)/python -m benchmarks.preparing $(ARGS)

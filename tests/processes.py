@@ -2,11 +2,28 @@
 
 import concurrent.futures
 import os
+import signal
 import socket
 import subprocess
 import sys
 
 from tests import compile_cache
+
+_KILLED_IN_STEP_4 = """
+import os, signal, sys, time
+from pathlib import Path
+from kerasft.callbacks import Progress
+from kerasft.cli import main
+
+def write(self, line):
+    if line["step"] == 4:
+        while not Path(sys.argv[-1], "checkpoints", "3").exists():
+            time.sleep(0.05)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+Progress.write = write
+main(sys.argv[1:])
+"""
 
 
 def free_address():
@@ -33,6 +50,18 @@ def run_together(commands, devices=2, folders=None):
 
     with concurrent.futures.ThreadPoolExecutor(len(commands)) as pool:
         return list(pool.map(run, commands, folders or [None] * len(commands)))
+
+
+def kill_and_resume(words, folder):
+    """A training command on eight devices. Gives what it said when it went on."""
+    words = [*words, "--save-steps=3", "--output-dir", folder]
+    (killed,) = run_together([["-c", _KILLED_IN_STEP_4, *words]], devices=8)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    (resumed,) = run_together([["-m", "kerasft", *words]], devices=8)
+    assert (resumed.returncode, "Resuming after step 3" in resumed.stderr) == (0, True), (
+        resumed.stderr
+    )
+    return resumed.stderr
 
 
 def two_hosts(*words, own=((), ()), program=("-m", "kerasft"), **options):

@@ -21,6 +21,8 @@ def folder(tmp_path, llama, monkeypatch):
     tiny.write_rows(tmp_path / "chats.jsonl", tiny.chats(10))
     questions = [{"question": row["prompt"], "answer": row["completion"]} for row in tiny.pairs(4)]
     tiny.write_rows(tmp_path / "questions.jsonl", questions)
+    tiny.write_rows(tmp_path / "preferences.jsonl", tiny.preferences(6))
+    (tmp_path / "book.txt").write_text("\n".join(row["prompt"] for row in tiny.pairs(60)))
     (tmp_path / "examples").mkdir()
     for path in snippets.ROOT.glob("examples/*.*"):
         (tmp_path / "examples" / path.name).write_text(MODEL.sub(str(llama), path.read_text()))
@@ -48,6 +50,11 @@ def test_a_pages_python_runs_in_order(page, folder, llama):
 def test_the_example_program_lowers_its_held_out_loss(folder):
     names = snippets.run_python((folder / "examples" / "lora.py").read_text(), folder)
     assert names["after"] < names["before"]
+
+
+def test_the_example_of_a_loss_raises_its_margin(folder):
+    names = snippets.run_python((folder / "examples" / "own_loss.py").read_text(), folder)
+    assert names["margins"][-1] > names["margins"][0] + 1e-3
 
 
 def test_every_flag_is_documented_and_every_link_leads_somewhere():

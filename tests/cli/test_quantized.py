@@ -1,5 +1,4 @@
 import json
-import signal
 
 import keras
 import numpy as np
@@ -8,24 +7,9 @@ import yaml
 
 import kerasft
 from tests import processes, tiny
-from tests.small_run import learned, saved_steps
+from tests.small_run import learned
 
 IDS = tiny.token_ids()
-KILLED_IN_STEP_4 = """
-import os, signal, sys, time
-from pathlib import Path
-from kerasft.callbacks import Progress
-from kerasft.cli import main
-
-def write(self, line):
-    if line["step"] == 4:
-        while not Path(sys.argv[-1], "checkpoints", "3").exists():
-            time.sleep(0.05)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-Progress.write = write
-main(sys.argv[1:])
-"""
 
 
 @pytest.mark.slow
@@ -33,14 +17,10 @@ def test_a_gemma_in_8_bits_on_8_devices_is_killed_resumes_and_exports(cli, chats
     shape = {"num_key_value_heads": 1, "head_dim": 8, "tie_word_embeddings": True}
     gemma = tiny.write_llama(tmp_path / "gemma", model_type="gemma", **shape)
     words = ["sft", "--model", gemma, "--data", chats_file, "--load-in-8bit", "--samples=0"]
-    words += ["--max-steps=7", "--save-steps=3", "--learning-rate=0.01", "--batch-size=3"]
+    words += ["--max-steps=7", "--learning-rate=0.01", "--batch-size=3"]
     one, eight = tmp_path / "one", tmp_path / "eight"
     cli(*words, "--output-dir", one)
-    words += ["--mesh=fsdp=2,tensor=2,sequence=2", "--output-dir", eight]
-    (killed,) = processes.run_together([["-c", KILLED_IN_STEP_4, *words]], devices=8)
-    assert (killed.returncode, saved_steps(eight)) == (-signal.SIGKILL, [3]), killed.stderr
-    (resumed,) = processes.run_together([["-m", "kerasft", *words]], devices=8)
-    assert "Resuming after step 3" in resumed.stderr
+    processes.kill_and_resume([*words, "--mesh=fsdp=2,tensor=2,sequence=2"], eight)
     found, expected = ([line["loss"] for line in learned(run)] for run in (eight, one))
     assert found == pytest.approx(expected, abs=1e-5)
     assert found[-1] < found[0] - 0.1

@@ -1,4 +1,5 @@
 import copy
+import json
 
 import jax
 import keras
@@ -220,6 +221,25 @@ def test_tokens_that_only_the_tokenizers_config_lists_get_transformers_ids(tmp_p
     ids = Preset(folder).tokenizer.encode(text)
     assert ids == transformers.AutoTokenizer.from_pretrained(folder).encode(text)
     assert ids[-1] == first + 1
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_random_weights_start_as_the_familys_do(name, tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(peers.CONFIGS[name] | {"initializer_range": 0.1})
+    )
+    kerasft.CausalLM.from_preset(tmp_path, load_weights=False).export_to_transformers(
+        tmp_path / "ours"
+    )
+    torch.manual_seed(0)
+    fresh = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(tmp_path)
+    )
+    for (key, ours), theirs in zip(
+        peers.load(tmp_path / "ours").named_parameters(), fresh.parameters(), strict=True
+    ):
+        found, expected = ((p.mean().item(), p.std().item()) for p in (ours, theirs))
+        assert found == pytest.approx(expected, abs=0.5 / ours.numel() ** 0.5), key
 
 
 def test_the_docs_own_family_is_transformers_ministral(tmp_path, monkeypatch):

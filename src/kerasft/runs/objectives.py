@@ -47,12 +47,11 @@ def check_data(command: str, settings: Settings, corpus: Corpus) -> None:
 
 
 def default_rate(settings: Settings, uses_lora: bool) -> float:
-    """AdamW's."""
-    if settings.from_scratch:
-        return 6e-4
-    if settings.loss_type:
-        return 1e-5 if uses_lora else 1e-6
-    return 2e-4 if uses_lora else 2e-5
+    from kerasft.optimizers import catalogue
+
+    with_lora, without = (1e-5, 1e-6) if settings.loss_type else (2e-4, 2e-5)
+    rate = 6e-4 if settings.from_scratch else with_lora if uses_lora else without
+    return round(rate * catalogue.rate_factor(settings.optimizer), 12)
 
 
 def objective(settings: Settings) -> "Objective":

@@ -12,6 +12,7 @@ from kerasft.formats import peft
 from kerasft.formats.preset import Preset
 from kerasft.layers.spec import Lora, layer_of
 from kerasft.models import arguments, budget, placement
+from kerasft.optimizers import catalogue
 from kerasft.planning import machine, search
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.work import Work, is_quantized
@@ -49,6 +50,7 @@ def work_for(
         whole = (t.key for t in work.tensors if lora and t.trains and is_quantized(t.key))
         adapting.require_floats(preset.family, whole)
         work = work.quantized(arguments.scheme(name))
+    work = replace(work, slots=catalogue.slots(settings.optimizer, work.tensors))
     return work.in_bfloat16() if (settings.dtype or default_dtype(hardware)) == "bfloat16" else work
 
 

@@ -11,6 +11,7 @@ from kerasft.data.sources import locating
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError
 from kerasft.families import adapting
+from kerasft.families.config import Config
 from kerasft.files import read_text, require_file
 from kerasft.formats import quantizing
 from kerasft.formats.preset import Preset
@@ -53,7 +54,7 @@ def _other_tokenizer(source: str, preset: Preset) -> Tokenizer:
     """The config takes its special ids from the tokenizer, and a vocabulary that holds it."""
     other = Preset(source)
     tokenizer, ids = other.require_tokenizer(), ("bos_token_id", "eos_token_id", "pad_token_id")
-    size = max(preset.config.get("vocab_size") or 0, tokenizer.vocabulary_size)
+    size = max(Config(preset.config).size("vocab_size", 1), tokenizer.vocabulary_size)
     preset.config |= {name: other.config.get(name) for name in ids} | {"vocab_size": size}
     tokenizer.context_length = preset.spec.context_length
     return tokenizer

@@ -70,14 +70,15 @@ class Settings:
         "steps", whole(0), "N", "decides the order, the split, dropout and LoRA's start", 0)
 
     optimizer: str = _setting(
-        "optimizer", one_of("adamw"), "NAME", "the optimizer", "adamw")
+        "optimizer", one_of("adamw", "adamw_8bit", "lion", "adafactor", "muon"), "NAME",
+        "adamw, adamw_8bit, lion, adafactor or muon", "adamw")
     learning_rate: float | None = _setting(
         "optimizer", number(), "RATE", "the peak rate (default: by the command; it is printed)")
     learning_rate_end: float = _setting(
         "optimizer", number(zero=True), "RATE", "where the decay ends", 0.0)
     scheduler: str = _setting(
-        "optimizer", one_of("constant", "linear", "cosine"), "NAME",
-        "constant, linear or cosine", "cosine")
+        "optimizer", one_of("constant", "linear", "cosine", "wsd"), "NAME",
+        "constant, linear, cosine, or wsd to stay at the peak for most of the run", "cosine")
     warmup_steps: int | None = _setting(
         "optimizer", whole(0), "N", "steps before the peak (default: a twentieth, up to 100)")
     weight_decay: float = _setting(
@@ -299,7 +300,7 @@ def _check_together(settings: Settings) -> None:
         ("tokenizer", "--from-scratch", settings.from_scratch),
         ("hub_checkpoints", "--push-to-hub", settings.push_to_hub),
         ("sample_steps", "--samples of 1 or more", settings.samples),
-        ("learning_rate_end", "--scheduler linear or cosine", settings.scheduler != "constant"),
+        ("learning_rate_end", "a --scheduler that decays", settings.scheduler != "constant"),
     ]
     for name, other, present in needs:
         if getattr(settings, name) and not present:

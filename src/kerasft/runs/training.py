@@ -178,7 +178,7 @@ class Run:
         return int(bool(pusher and not hosts.on_first(lambda: pusher.repository.push_model(model))))
 
     def _compile(self, model: "CausalLM") -> None:
-        from kerasft.optimizers import AdamW, Schedule
+        from kerasft.optimizers import Schedule, catalogue
 
         settings = self.settings
         assert settings.learning_rate is not None
@@ -189,8 +189,9 @@ class Run:
             settings.warmup_steps or 0,
             settings.learning_rate_end,
         )
-        clip = settings.max_grad_norm or None
-        optimizer = AdamW(rate, settings.weight_decay, global_clipnorm=clip)
+        optimizer = catalogue.build(
+            settings.optimizer, rate, settings.weight_decay, settings.max_grad_norm
+        )
         model.compile(
             optimizer,
             objectives.objective(settings),
@@ -209,7 +210,7 @@ class Run:
         notify(
             f"Training {trainable:,} of {model.count_params():,} parameters ({how}) in "
             f"{settings.dtype}{loss}.\n  {count(self.steps, 'step')} ({epochs}) at "
-            f"batch size {settings.batch_size}; AdamW at "
+            f"batch size {settings.batch_size}; {type(model.optimizer).__name__} at "
             f"{settings.learning_rate:g}, {settings.scheduler}, with "
             f"{count(settings.warmup_steps or 0, 'warm-up step')}."
         )
