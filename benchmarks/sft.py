@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from systems import OURS, SYSTEMS
+from systems import OURS, PEERS, SYSTEMS
 
 from kerasft.data import loading
 from kerasft.data.completions import Pair
@@ -33,7 +33,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--examples", type=int, default=56)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--peers", nargs="+", choices=SYSTEMS[1:], default=SYSTEMS[1:])
+    parser.add_argument("--peers", nargs="+", choices=SYSTEMS[1:], default=["kerasft-int8", *PEERS])
     arguments = parser.parse_args()
 
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in ("kerasft", *arguments.peers)}

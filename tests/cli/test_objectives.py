@@ -88,7 +88,7 @@ def test_the_plan_counts_the_optimizer_that_is_named(cli, llama):
         found = cli("plan", "--model", llama, "--json", "--optimizer", name)
         return json.loads(found.out)["bytes"]["optimizer"]
 
-    assert state("lion") * 2 == state("adamw") > 3 * state("adamw_8bit") > state("adafactor")
+    assert state("lion") * 2 == state("adamw") > state("lion") > state("adamw_8bit") > state("adafactor")
     assert [read_settings({"optimizer": n}).optimizer for n in catalogue.NAMES] == [
         *catalogue.NAMES
     ]

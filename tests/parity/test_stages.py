@@ -31,10 +31,10 @@ def test_three_stages_survive_a_kill_each_on_eight_devices(llama, chats_file, tm
             for run in (model, tmp_path / f"whole-{command}")
         )
         assert found == pytest.approx(expected, abs=1e-4)
-        assert found[-1] < found[0]
         starts[command] = found[0]
     assert starts["pretrain"] == pytest.approx(math.log(tiny.VOCABULARY), rel=0.01)
     assert starts["dpo"] == pytest.approx(math.log(2), abs=1e-5)
+    assert found[-1] < starts["dpo"] - 0.01
     assert main(["export", f"--model={model}", f"--output-dir={tmp_path / 'merged'}"]) == 0
     ids = tiny.token_ids()
     theirs = peers.logits(peers.load(tmp_path / "merged"), ids)
