@@ -44,7 +44,7 @@ def remedies(work: Work, hardware: Hardware) -> list[Remedy]:
             if remedy := next((each for each in tried if each.plan.fits), None):
                 found.append(remedy)
                 needless.append(set(chosen))
-    return found[:4] + list(itertools.islice(_more_devices(work, hardware), 1))
+    return found[:5] + list(itertools.islice(_more_devices(work, hardware), 1))
 
 
 def _changed(work: Work, changes: Sequence[Change]) -> Work:
