@@ -10,9 +10,7 @@ from pathlib import Path
 
 import tokenizers
 
-import kerasft  # isort: skip (it selects the backend)
-import keras
-
+import kerasft
 from benchmarks.shapes import CONFIGS
 from kerasft.models import placement
 from kerasft.optimizers import catalogue
@@ -42,7 +40,6 @@ def write_model(folder: Path, paragraphs: list[str]) -> None:
 
 def measure(name: str, folder: Path, texts: list[str], steps: int, seed: int) -> tuple[float, int]:
     """The held-out loss at the end, and the bytes of the optimizer's variables."""
-    keras.utils.set_random_seed(seed)
     model = kerasft.CausalLM.from_preset(folder, dtype="float32", load_weights=False)
     options = {"max_length": 128, "batch_size": 4, "seed": seed}
     train, held_out = (
@@ -60,8 +57,8 @@ def measure(name: str, folder: Path, texts: list[str], steps: int, seed: int) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="plain text, such as a book")
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--seed", type=int, default=0, help="for the order of the rows")
     parser.add_argument("--optimizers", nargs="+", default=catalogue.NAMES, choices=catalogue.NAMES)
     arguments = parser.parse_args()
     text = Path(arguments.data).read_text(encoding="utf-8")
