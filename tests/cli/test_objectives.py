@@ -60,6 +60,7 @@ def test_pretraining_takes_a_config_another_tokenizer_and_a_budget(cli, llama, f
     (shape := tmp_path / "shape").mkdir()
     config = {"model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 32}
     (shape / "config.json").write_text(json.dumps(config | sizes))
+    (shape / "generation_config.json").write_text('{"eos_token_id": 77}')
     words = ["pretrain", "--model", shape, "--from-scratch", "--tokenizer", llama, "--samples=0"]
     words += ["--data", files["text"], "--batch-size=2", "--output-dir", tmp_path / "run"]
     cli(*words, "--max-tokens=0.2k")
@@ -69,6 +70,7 @@ def test_pretraining_takes_a_config_another_tokenizer_and_a_budget(cli, llama, f
     assert lines[-1]["num_tokens"] >= 300
     assert lines[0]["loss"] == pytest.approx(math.log(model.tokenizer.vocabulary_size), rel=0.01)
     assert model.origin.config["eos_token_id"] == 1
+    assert 77 not in model.origin.generation_config["eos_token_id"]
 
 
 def test_random_weights_are_born_sharded_and_follow_the_seed_alone(llama):

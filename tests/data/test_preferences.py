@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kerasft
+from kerasft.data import statistics
 from kerasft.formats.preset import Preset
 from tests import tiny
 
@@ -55,6 +56,30 @@ def test_a_table_with_other_names_gives_them_too(tokenizer, tmp_path):
     assert (sides(judged)[0], judged.label) == (expected[0], -1)
 
 
+def test_a_system_column_and_alpacas_template_apply_as_in_sft(tokenizer, gpt2):
+    (found,) = kerasft.load_dataset([LAYOUTS["implicit"] | {"system": "be"}], tokenizer).examples
+    assert sides(found)[:1] == as_sft(tokenizer, {"system": "be", "messages": [ASKED, GOOD]})
+    row = {"instruction": "a", "input": "b", "chosen": "c", "rejected": "d"}
+    (found,) = kerasft.load_dataset([row], Preset(gpt2).tokenizer).examples
+    same = {"instruction": "a", "input": "b", "output": "c"}
+    assert sides(found)[:1] == as_sft(Preset(gpt2).tokenizer, same)
+
+
+def test_neither_a_split_nor_a_mismatch_follows_the_files_order(tokenizer):
+    rows = [
+        {"prompt": f"q{n}", "completion": f"{n} {good}", "label": good}
+        for good in (True, False)
+        for n in range(30)
+    ]
+    data = kerasft.load_dataset(rows, tokenizer)
+    replies = [[tiny.trained_text(s, tokenizer)[0] for s in e.sides()] for e in data.examples]
+    assert sorted(own for own, _ in replies) == sorted(other for _, other in replies)
+    assert sum(own.split()[0] == other.split()[0] for own, other in replies) < 5
+    assert "and 0 have a first prompt" in statistics.describe_overlap(*data.split(0.2))
+    good, bad = (kerasft.load_dataset(rows[n : n + 30], tokenizer) for n in (0, 30))
+    assert "and 30 have a first prompt" in statistics.describe_overlap(good, bad)
+
+
 def test_tool_calls_render_as_in_sft(tokenizer):
     tokenizer.use_default_template()
     asked, call = tiny.tool_chat()["messages"][:2]
@@ -69,6 +94,10 @@ def test_tool_calls_render_as_in_sft(tokenizer):
     [
         ({"chosen": [ASKED, BAD, ASKED, GOOD], "rejected": [ASKED, BAD, ASKED, BAD]}, "sat<|end|>"),
         ({"messages": [ASKED, BAD, ASKED, GOOD], "label": True}, "sat<|end|>"),
+        (
+            {"instruction": "a", "history": [["b", "c"]], "output": "sat", "kto_tag": False},
+            "sat<|end|>",
+        ),
         ({"chosen": "Human: a cat\nBot: sat", "rejected": "Human: a cat\nBot: saw"}, " sat</s>"),
         (
             {"instruction": "a", "history": [["b", "c"]], "chosen": "sat", "rejected": "ran"},
@@ -138,7 +167,16 @@ def test_a_label_that_is_no_verdict_is_just_another_column(tokenizer):
         ([{"chosen": "a cat", "rejected": "the dog"}], "no prompt.*\n.*--columns prompt="),
         ([{"chosen": [GOOD], "rejected": [BAD]}], "begin differently"),
         ([*tiny.labelled(1), tiny.labelled(1)[0] | {"label": "meh"}], 'label is "meh"'),
-        ([LAYOUTS["OpenAI"] | {"input": {}}], "begin differently"),
+        ([LAYOUTS["OpenAI"] | {"input": {}}], "input.messages is"),
+        ([LAYOUTS["strings"], LAYOUTS["strings"] | {"prompt": None}], "line 2: prompt is null"),
+        ([{"system": "a", "chosen": "a cat", "rejected": "a dog"}], "get no chat template"),
+        ([LAYOUTS["messages"] | {"prompt": [ASKED, GOOD]}], "already end in a reply"),
+        (
+            [{"chosen": [GOOD, ASKED, GOOD], "rejected": [GOOD, turn("user", "b"), BAD]}],
+            "begin diff",
+        ),
+        ([LAYOUTS["strings"] | {"chosen": [GOOD], "rejected": [ASKED, BAD]}], "begin differently"),
+        ([{"question": "a", "answer": "b", "response": "c", "label": False}], "more than one"),
     ],
 )
 def test_a_bad_row_is_named(rows, complaint, tokenizer, tmp_path):

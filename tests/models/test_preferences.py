@@ -89,6 +89,8 @@ def test_label_smoothing_is_the_mixture_of_both_orders(llama):
 
 @pytest.mark.parametrize("kept", [True, False], ids=["scores-kept", "scores-lost"])
 def test_resuming_keeps_the_reference(kept, llama, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("KERASFT_CACHE", str(tmp_path / "cache"))
+
     def run(name, *callbacks):
         model, data = ready(llama, losses.DPO(), batch_size=2, packing=False)
         held_out = kerasft.load_dataset(tiny.preferences(2, seed=5), model.tokenizer)
@@ -108,6 +110,16 @@ def test_resuming_keeps_the_reference(kept, llama, tmp_path, monkeypatch, caplog
     assert small_run.learned(tmp_path / "broken") == small_run.learned(tmp_path / "whole")
 
 
+@pytest.mark.parametrize("again", ["the same object", "its checkpoint"])
+def test_a_half_trained_model_resumes_with_its_runs_reference(again, llama, tmp_path):
+    expected = fit(*ready(llama, losses.DPO()))["loss"]
+    model, data = ready(llama, losses.DPO())
+    fit(model, data, Checkpoint(tmp_path), epochs=1)
+    model = model if again == "the same object" else kerasft.CausalLM.from_preset(tmp_path)
+    model.compile(keras.optimizers.SGD(0.05), losses.DPO())
+    assert fit(model, data, Checkpoint(tmp_path))["loss"] == expected[1:]
+
+
 def test_scores_are_reused_only_for_the_same_model_and_data(llama, tmp_path, caplog):
     base = shutil.copytree(llama, tmp_path / "base")
     for change, scorings in (1.5, 1), (1, 0), (2, 1):
@@ -122,7 +134,7 @@ def test_scores_are_reused_only_for_the_same_model_and_data(llama, tmp_path, cap
 def test_later_calls_and_later_data_have_the_first_reference(llama):
     model, data = ready(llama, losses.DPO(), rank=2)
     fit(model, data, epochs=2)
-    other = kerasft.load_dataset(tiny.preferences(8), model.tokenizer, batch_size=8, seed=1)
+    other = kerasft.load_dataset(tiny.preferences(8)[::-1], model.tokenizer, batch_size=8)
     later = model.evaluate(other, verbose=0, return_dict=True)["loss"]
     assert fit(model, data, epochs=1)["loss"][0] == pytest.approx(later, abs=1e-5) != LN_2
     model.compile(None, losses.DPO())

@@ -15,8 +15,7 @@ from tests import tiny
 from tests.parity import peers
 
 PAIRS = tiny.preferences(5)
-# With three, our mismatches are TRL's: each prompt with the reply before it.
-LABELLED = tiny.labelled(3)
+LABELLED = tiny.labelled(5)
 DPO, KTO = (trl.DPOTrainer, trl.DPOConfig), (trl.KTOTrainer, trl.KTOConfig)
 CASES = {
     "dpo": (losses.DPO(0.3), *DPO, {"beta": 0.3}),
@@ -62,8 +61,10 @@ def test_the_loss_its_metrics_and_its_gradient_are_trls(name, tmp_path):
     rows, base = LABELLED if name == "kto" else PAIRS, write_base(tmp_path / "base")
     model = kerasft.CausalLM.from_preset(base)
     model.compile(keras.optimizers.SGD(1.0), loss)
-    # TRL shuffles the examples before it mismatches them.
-    data = moved(model, list(datasets.Dataset.from_list(rows).shuffle(seed=42)))
+    data = moved(model, rows)
+    # For KTO each prompt gets the reply before it: here by hash, and in TRL after a shuffle.
+    shuffled = datasets.Dataset.from_dict({"n": range(len(rows))}).shuffle(seed=42)["n"]
+    rows = [rows[n] for n in np.argsort(data.corpus.records.hashes())[np.argsort(list(shuffled))]]
     model.export_to_transformers(tmp_path / "policy")
     ours = model.fit(data, verbose=0).history
     model.export_to_transformers(tmp_path / "ours")

@@ -18,7 +18,7 @@ from kerasft.distribution import hosts
 from kerasft.errors import InputError, require_at_least
 from kerasft.formats import checkpoints
 from kerasft.models import description
-from kerasft.models.loop import Managed
+from kerasft.models.loop import Managed, SavedRun
 from kerasft.notices import notify, warn
 
 
@@ -72,15 +72,19 @@ class Checkpoint(Managed):
     def best(self) -> str | None:
         return str(self.store.folder / str(self._best["step"])) if self._best else None
 
-    def references_folder(self) -> epath.Path:
-        return self.store.folder.parent / "references"
+    def saved_run(self) -> SavedRun:
+        name = hosts.on_first(lambda: self._latest("model").get("reference"))
+        return SavedRun(self.store.folder.parent / "references", name)
 
     def template_date(self) -> datetime.date | None:
+        date = self._latest("run").get(description.DATE)
+        return datetime.date.fromisoformat(date) if date else None
+
+    def _latest(self, part: str) -> dict[str, Any]:
         for path in checkpoints.saved_in(self.store.folder):
             with contextlib.suppress(checkpoints.DamagedError):
-                date = checkpoints.read_record(path)["run"].get(description.DATE)
-                return date and datetime.date.fromisoformat(date)
-        return None
+                return checkpoints.read_record(path)[part]
+        return {}
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:

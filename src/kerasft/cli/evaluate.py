@@ -28,6 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings = settings_from(arguments)
     if arguments.max_new_tokens and not arguments.generate:
         raise InputError("--max-new-tokens has no effect without --generate. Add that, or drop it.")
+    from kerasft.data.corpus import ONE_SIDE
     from kerasft.runs import launch, preparation, scoring
 
     launch.start(settings)
@@ -36,8 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     if data.corpus.kind != "demos":
         raise InputError(
             f"{data.corpus.name} holds {data.corpus.layout}, which are scored against a run's "
-            "start. Give them to `kerasft dpo` as --eval-data; or take one side, as in --columns "
-            "prompt=prompt,completion=chosen."
+            "start. Give them to `kerasft dpo` as --eval-data; or take one side, as in "
+            f"{ONE_SIDE}."
         )
     preparation.check_data(settings, data, preset)
     notify(data.summary())

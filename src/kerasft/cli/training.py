@@ -25,7 +25,8 @@ def run(command: str, arguments: argparse.Namespace) -> int:
 
     with Run(settings, began, command) as training:
         if training.finished:
-            print("This run has already finished. Raise --epochs or --max-steps to extend it.")
+            length = "--max-tokens" if settings.max_tokens else "--epochs or --max-steps"
+            print(f"This run has already finished. Raise {length} to extend it.")
             status = training.push_again()
         else:
             status = training.train(training.load_model())

@@ -21,8 +21,6 @@ class Pair(NamedTuple):
 
 
 def chat_of(messages: tuple[Message, ...], found: Found) -> Chat:
-    if len(found) == 1:
-        return Chat(messages)
     if "system" in found:
         system = Message("system", fields.text(*found["system"]))
         if messages[0].role != "system":

@@ -17,11 +17,12 @@ _NAMES = {
     "pairs": "chosen and rejected replies",
     "labels": "replies that are labelled true or false",
 }
+ONE_SIDE = "--columns prompt=prompt,completion=chosen, or messages=chosen if that holds its prompt"
 _FIXES = {
     "demos": "Name the columns, as in --columns prompt=question,chosen=better,rejected=worse or "
     "prompt=question,completion=answer,label=good; or use `kerasft sft`.",
     "pairs": "Use `kerasft dpo` or a loss such as kerasft.losses.DPO(); or take one side, as in "
-    "--columns prompt=prompt,completion=chosen.",
+    f"{ONE_SIDE}.",
     "labels": "Use `kerasft dpo --loss-type kto` or kerasft.losses.KTO(); or ignore the labels, as "
     "in --columns prompt=prompt,completion=completion.",
 }
@@ -68,14 +69,15 @@ class Corpus:
     def split(self, fraction: float, seed: int, max_length: int) -> tuple["Corpus", "Corpus"]:
         """Holds records out by a hash of their tokens, so that copies fall on one side.
 
-        If there are too few for the fraction, as with one book, pieces of texts are held out.
+        Preferences go by their prompts. If there are too few for the fraction, as with one book,
+        pieces of texts are held out.
         """
         if not 0 < fraction < 1:
             raise InputError(f"eval_fraction must be between 0 and 1. Received: {fraction}.")
         records = self.records
         if len(records) * fraction < 1:
             records = fitting.split_texts(records, max_length)
-        hashes = records.hashes(seed)
+        hashes = (records if self.kind == "demos" else records.prompts()).hashes(seed)
         distinct = np.unique(hashes[records.table["targets"] > 0])
         if len(distinct) < 2:
             raise InputError(

@@ -158,6 +158,12 @@ class Dataset:
             digest.update(self.examples.table["start"].astype("<i8").data)
         return digest.hexdigest()[:16]
 
+    @functools.cached_property
+    def content(self) -> str:
+        """Changes whenever the examples would, whatever their batches."""
+        parts = self.corpus.records.digests().tobytes(), self.examples.table.tobytes()
+        return hashlib.sha256(b"".join(parts)).hexdigest()
+
     @property
     def fill(self) -> float:
         """The share of the rows' places that hold an example's token."""

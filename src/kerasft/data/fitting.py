@@ -86,9 +86,10 @@ def _fit_pairs(pairs: Selection, max_length: int, unusable: int) -> tuple[Select
 def _add_mismatches(examples: Selection, max_length: int) -> None:
     """Puts beside each example its prompt with another's reply, for KTO to measure drift on.
 
-    That one is half the data away, since neighbours often share their prompt.
+    That is the one before it by hash, since a file's order often goes with its prompts.
     """
-    table, other = examples.table, np.roll(examples.table, len(examples) // 2)
+    table, order = examples.table, np.argsort(examples.hashes(), kind="stable")
+    other = table[np.roll(order, 1)[np.argsort(order)]]
     table["second"], table["shared"] = table["length"], table["first_target"]
     table["tail"], table["tail_store"] = other["start"] + other["first_target"], other["store"]
     reply = other["length"] - other["first_target"]

@@ -71,6 +71,11 @@ class Layout:
         )
 
     @property
+    def is_alpaca(self) -> bool:
+        has_instruction = _simple(self.needed.get("prompt")) == "instruction"
+        return self.name == "Alpaca" or (has_instruction and self.kind != "demos")
+
+    @property
     def flag(self) -> str:
         return ",".join(f"{name}={column}" for name, column in self.needed.items())
 
@@ -103,15 +108,18 @@ def candidates(row: Mapping[Any, Any], columns: Mapping[str, str] | None) -> lis
             return []
         chosen = {name: matches[0] for name, matches in found.items()}
         return [_layout(row, {name: chosen.pop(name) for name in needed}, chosen, guess=False)]
-    judged = (f for f in _guessed(row, _PREFERENCES) if _is_judged(row, f))
-    return list(judged)[:1] or _guessed(row, _NEEDED)
+    for kind in _PREFERENCES:
+        if judged := [each for each in _guessed(row, [kind]) if _is_judged(row, each)]:
+            return judged
+    return _guessed(row, _NEEDED)
 
 
 def _is_judged(row: Mapping[Any, Any], layout: Layout) -> bool:
     """A label that is a number or a word is more often a class than a verdict."""
     if label := layout.needed.get("label"):
         return str(row[label]).strip().lower() in ("true", "false")
-    return all(row[column] is not None for column in layout.needed.values())
+    sides = (row[layout.needed[side]] for side in ("chosen", "rejected"))
+    return all(side is not None and not isinstance(side, bool) for side in sides)
 
 
 def _guessed(row: Mapping[Any, Any], kinds: Sequence[dict[str, Sequence[str]]]) -> list[Layout]:
@@ -150,6 +158,8 @@ def _layout(
             optional[name] = column
             taken.add(column)
     optional |= given
+    if first == "chosen" and row.get(optional.get("prompt")) is not None:
+        needed = needed | {"prompt": optional.pop("prompt")}
     name = "/".join(map(str, needed.values()))
     if first == "chosen" or "label" in needed:
         name = "preference pairs" if first == "chosen" else "labelled replies"

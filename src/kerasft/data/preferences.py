@@ -26,7 +26,7 @@ def labelled(found: Found) -> Preference:
     if not (label := _LABELS.get(str(value).strip().lower())):
         fields.refuse(column, value, "true or false")
     if "messages" not in rest:
-        return Preference((pair_of(rest),), label)
+        return Preference((_last_reply_only(pair_of(rest), "history" in rest),), label)
     *before, last = parse_messages(*rest["messages"])
     return Preference((chat_of((*_untrained(before), last), rest),), label)
 
@@ -39,16 +39,22 @@ def compared(found: Found) -> Preference:
         for value, column in (found["chosen"], found["rejected"])
     ]
     prompt, column = rest.get("prompt", (None, ""))
+    if prompt is None and column:
+        fields.refuse(column, prompt, "a prompt, as in the other rows")
     if isinstance(prompt, Mapping):
-        rest["prompt"] = prompt.get("messages"), f"{column}.messages"
+        rest["prompt"] = prompt.get("messages") or [], f"{column}.messages"
         rest |= {"tools": (prompt["tools"], f"{column}.tools")} if prompt.get("tools") else {}
     if all(isinstance(value, list | MessagesCell) for value, _ in replies):
         chats = [parse_messages(*reply) for reply in replies]
-        if prompt is None or _holds_its_prompt(chats[0], rest["prompt"]):
+        if prompt is None or any(_holds_its_prompt(chat, rest["prompt"]) for chat in chats):
             return Preference(tuple(chat_of(each, rest) for each in _after_shared_turns(*chats)))
     if prompt is None:
+        for value, name in rest.values():
+            fields.refuse(name, value, "nothing: these transcripts get no chat template")
         return Preference(_after_shared_words(*(fields.text(*reply) for reply in replies)))
     sides = tuple(pair_of(rest | {"completion": reply}) for reply in replies)
+    if isinstance(prompt, list) and parse_messages(prompt, column)[-1].role == "assistant":
+        fields.refuse(column, prompt, "a prompt that does not already end in a reply")
     return Preference(tuple(_last_reply_only(side, "history" in rest) for side in sides))
 
 
@@ -64,7 +70,7 @@ def _after_shared_turns(*chats: tuple[Message, ...]) -> list[tuple[Message, ...]
     shared = 0
     while shared < min(map(len, chats)) - 1 and chats[0][shared] == chats[1][shared]:
         shared += 1
-    if not shared:
+    if not shared or any(chat[shared].role != "assistant" for chat in chats):
         raise BadRowError(
             "chosen and rejected begin differently.\nExpected the same prompt at the start of "
             "both, or a column that holds it."

@@ -75,7 +75,7 @@ class Reader:
         if isinstance(example, Chat) or not layout:
             return bool(layout)
         for_chats = (layout.optional.get(name) in first[-1].value for name in ("system", "tools"))
-        return layout.name == "Alpaca" or "messages" in layout.needed or any(for_chats)
+        return layout.is_alpaca or "messages" in layout.needed or any(for_chats)
 
     def share_read(self) -> float | None:
         parts = self.source.parts

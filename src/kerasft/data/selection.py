@@ -84,6 +84,12 @@ class Selection(Sequence[Tokens]):
             found[index] = np.frombuffer(self[index].digest(seed), np.uint8)
         return found
 
+    def prompts(self) -> "Selection":
+        """All that comes before each example's first reply."""
+        table = self.table.copy()
+        table["length"], table["label"] = table["first_target"], 0
+        return Selection(self.stores, table)
+
     def hashes(self, seed: int = 0) -> NDArray[np.uint64]:
         """A number for each, in the order of the digests."""
         return self.digests(seed)[:, :8].copy().view(">u8")[:, 0].astype(np.uint64)

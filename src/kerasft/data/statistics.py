@@ -41,6 +41,6 @@ def describe_overlap(data: Dataset, held_out: Dataset) -> str:
 
 def _prompts(records: Selection) -> NDArray[np.uint64]:
     """A hash of all that comes before each chat's first reply."""
-    prompts = records.where(~records.table["is_text"] & (records.table["targets"] > 0))
-    prompts.table["length"] = prompts.table["first_target"]
-    return prompts.hashes()
+    return (
+        records.where(~records.table["is_text"] & (records.table["targets"] > 0)).prompts().hashes()
+    )

@@ -10,6 +10,7 @@ from etils import epath
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError
 from kerasft.families import family_of, text_config
+from kerasft.families.config import Config
 from kerasft.families.family import Family
 from kerasft.files import read_json
 from kerasft.formats import checkpoints, peft
@@ -41,6 +42,7 @@ class Preset:
         self.adapter_config: dict[str, Any] | None = None
         self.saved_dtype: str | None = None
         self.saved_quantize: str | None = None
+        self._text_settings: Preset | None = None
         self.checkpoints: list[epath.Path] = []
         self._keras: KerasPreset | None = None
         if not isinstance(preset, str | os.PathLike):
@@ -132,7 +134,18 @@ class Preset:
             )
         return self.tokenizer
 
+    def use_tokenizer_of(self, other: "Preset") -> None:
+        """For random weights. The config takes its special ids, and a vocabulary that holds it."""
+        tokenizer = other.require_tokenizer()
+        ids = {f"{n}_token_id": other.config.get(f"{n}_token_id") for n in ("bos", "eos", "pad")}
+        size = max(Config(self.config).size("vocab_size", 1), tokenizer.vocabulary_size)
+        self.config = self.config | ids | {"vocab_size": size}
+        tokenizer.context_length = self.spec.context_length
+        self.tokenizer, self._text_settings = tokenizer, other
+
     def generation_config(self) -> dict[str, Any]:
+        if self._text_settings:
+            return self._text_settings.generation_config()
         name = "generation_config.json"
         if found := self.source.find(name) or self.base.find(name):
             return read_json(found)

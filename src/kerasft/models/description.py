@@ -23,6 +23,7 @@ def of_model(model: keras.Model) -> dict[str, Any]:
         "dtype": model.dtype_policy.name,
         "quantize": model.quantization,
         "lora": lora and lora.as_json(),
+        "reference": model.references.name,
         "trainable": [weight.key for weight in model.trainable_weights],
     }
 

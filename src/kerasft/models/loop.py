@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import keras
 from etils import epath
@@ -55,6 +55,12 @@ class Cursor:
         return bool(self.steps_per_epoch) and self.step % (self.steps_per_epoch or 1) == 0
 
 
+class SavedRun(NamedTuple):
+    # Where the reference's scores are kept, and the reference's name if the run has begun.
+    folder: epath.Path
+    reference: str | None
+
+
 class Managed(keras.callbacks.Callback):
     """A callback with something to set up and tear down. Keras skips `on_train_end` on an error."""
 
@@ -88,8 +94,8 @@ class Managed(keras.callbacks.Callback):
         """The data that it will ask the model to evaluate."""
         return []
 
-    def references_folder(self) -> epath.Path | None:
-        """Where a run that it resumes keeps the reference's scores."""
+    def saved_run(self) -> SavedRun | None:
+        """That of a callback which resumes runs."""
         return None
 
     @property

@@ -1,6 +1,7 @@
 """The reference's log-probabilities: the model's own as a run began, found once and kept."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import time
@@ -12,7 +13,6 @@ import numpy as np
 from etils import epath
 from numpy.typing import NDArray
 
-import kerasft
 from kerasft.data import cache
 from kerasft.data.dataset import Dataset
 from kerasft.distribution import hosts
@@ -20,6 +20,7 @@ from kerasft.distribution.weights import Values, checksums
 from kerasft.errors import InputError, brief
 from kerasft.losses.replies import REFERENCES
 from kerasft.models.feed import Feed
+from kerasft.models.loop import SavedRun
 from kerasft.models.step import Step
 from kerasft.notices import count, notify, warn
 
@@ -30,44 +31,35 @@ Scores = NDArray[np.float32]
 
 
 class References:
+    """`name` is a digest of the reference model, which a checkpoint keeps."""
+
     def __init__(self) -> None:
-        self._scores: dict[str, Scores] = {}
-        # Each weight's checksum at the start; and the values, if only an adapter's can change.
+        self.name: str | None = None
+        # By that name, and the data's content.
+        self._scores: dict[tuple[str, str], Scores] = {}
+        # The model at the start: its name, each weight's checksum, and its adapter's values.
+        self._own_name = ""
         self._start: dict[str, int] = {}
         self._adapter: dict[str, NDArray[Any]] = {}
 
     def of(self, data: object) -> Scores | None:
-        if self._scores and isinstance(data, Dataset):
-            return self._scores.get(data.fingerprint)
+        if self.name and isinstance(data, Dataset):
+            return self._scores.get((self.name, data.content))
         return None
 
-    def prepare(
-        self, step: Step, datasets: Sequence[Dataset], folders: Sequence[epath.Path]
-    ) -> None:
-        """Must come before training, or a checkpoint, changes the model. `folders` keep copies."""
+    def prepare(self, step: Step, datasets: Sequence[Dataset], run: SavedRun | None = None) -> None:
+        """Must come before training, or a checkpoint, changes the model."""
         values = self._starting_values(step)
-        for data in (data for data in datasets if self.of(data) is None):
-            if values is None:
-                raise InputError(
-                    "The reference is the model as training began, and it never scored "
-                    f"{data.corpus.name}. Give that data to the first fit as validation_data, or "
-                    "evaluate it before then."
-                )
-            self._scores[data.fingerprint] = self._find(step, values, data, folders)
-
-    def _find(
-        self, step: Step, values: Values, data: Dataset, folders: Sequence[epath.Path]
-    ) -> Scores:
-        backbone = step.backbone
-        model = [backbone.spec, backbone.compute_dtype, backbone.lora, sorted(self._start.items())]
-        key = repr([FORMAT_VERSION, kerasft.__version__, model, data.fingerprint]).encode()
-        name = f"{hashlib.sha256(key).hexdigest()[:32]}.json"
-        paths = [folder / name for folder in (*folders, epath.Path(cache.root(), "references"))]
-        if found := hosts.on_first(lambda: _read(paths, len(data.examples))):
-            notify(f"The reference has scored {data.corpus.name} before.")
-        scores = np.array(found, np.float32) if found else _score(step, values, data)
-        hosts.on_first(lambda: _write(paths, scores))
-        return scores
+        # The model that is given to resume a run may already have been trained in it.
+        self.name = name = (run and run.reference) or self.name or self._own_name
+        folders = [*([run.folder] if run else []), epath.Path(cache.root(), "references")]
+        for data in datasets:
+            key = hashlib.sha256(f"{name}{data.content}".encode()).hexdigest()[:32]
+            paths = [folder / f"{FORMAT_VERSION}-{key}.json" for folder in folders]
+            if (scores := self.of(data)) is None:
+                scores = _find(step, values if name == self._own_name else None, data, paths)
+            self._scores[name, data.content] = scores
+            hosts.on_first(functools.partial(_write, paths, scores))
 
     def _starting_values(self, step: Step) -> Values | None:
         backbone = step.backbone
@@ -76,6 +68,8 @@ class References:
         if not changed:
             own = backbone.adapter_weights()
             self._start, self._adapter = now, {w.key: hosts.fetch(w.value).copy() for w in own}
+            model = backbone.spec, backbone.compute_dtype, backbone.lora, sorted(now.items())
+            self.name, self._own_name = None, hashlib.sha256(repr(model).encode()).hexdigest()[:32]
         elif not changed <= self._adapter.keys() or now.keys() != self._start.keys():
             return None
         return backbone.values() | {
@@ -85,6 +79,19 @@ class References:
             for w in backbone.weights
             if w.key in changed
         }
+
+
+def _find(step: Step, values: Values | None, data: Dataset, paths: Sequence[epath.Path]) -> Scores:
+    if found := hosts.on_first(lambda: _read(paths, len(data.examples))):
+        notify(f"The reference has scored {data.corpus.name} before.")
+        return np.array(found, np.float32)
+    if values is None:
+        raise InputError(
+            "The reference is the model as training began, and it never scored "
+            f"{data.corpus.name}. Give that data to the first fit as validation_data; or to resume "
+            "a run, load the model that it began from."
+        )
+    return _score(step, values, data)
 
 
 def _score(step: Step, values: Values, data: Dataset) -> Scores:

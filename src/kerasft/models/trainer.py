@@ -23,7 +23,7 @@ from kerasft.optimizers import AdamW
 class Trainer(Stepper):
     def __init__(self, backbone: Backbone, **kwargs: Any) -> None:
         super().__init__(backbone, **kwargs)
-        self.cursor, self._references = Cursor(), References()
+        self.cursor, self.references = Cursor(), References()
         self._arranged_for_training = False
         self.built = True
 
@@ -60,7 +60,7 @@ class Trainer(Stepper):
         backbone.spec.require_router(router_aux_loss_coef)
         arguments.check_noise(neftune_noise_alpha, objective)
         if objective is not self._step.objective:
-            self._references = References()
+            self.references = References()
         options = gradient_checkpointing, router_aux_loss_coef, neftune_noise_alpha
         self._step = step.Step(backbone, objective, *options)
         arguments.check_compile(kwargs)
@@ -146,8 +146,7 @@ class Trainer(Stepper):
         held_out = [data for callback in managed for data in callback.evaluates()]
         if isinstance(validation := kwargs.get("validation_data"), Dataset | str):
             held_out.append(self._checked(validation))
-        folders = filter(None, (callback.references_folder() for callback in managed))
-        self._score_references([x, *held_out], list(folders))
+        self._score_references([x, *held_out], managed)
         if isinstance(validation, Dataset):
             kwargs["validation_data"] = self._feed(validation)
         x = self._feed(x)
@@ -189,7 +188,7 @@ class Trainer(Stepper):
         x, verbose = self._checked(x), verbose if hosts.is_first() else 0
         if not self._arranged_for_training:
             self._arrange(x, batch_size, training=False)
-        if not isinstance(x, Feed) and self._references.of(x) is None:
+        if not isinstance(x, Feed) and self.references.of(x) is None:
             self._score_references([x])
         with self._on_mesh():
             self._prepare()
@@ -227,17 +226,20 @@ class Trainer(Stepper):
                 placement.move(backbone, self._state(), mesh)
                 self._traced_for = ""
 
-    def _score_references(self, datasets: Sequence[Any], folders: Sequence[Any] = ()) -> None:
+    def _score_references(
+        self, datasets: Sequence[Any], callbacks: Sequence[loop.Managed] = ()
+    ) -> None:
         for data in datasets:
             arguments.check_data(data, self._step.objective)
         if self._step.objective.uses_reference:
+            run = next(filter(None, (callback.saved_run() for callback in callbacks)), None)
             with self._on_mesh():
-                self._references.prepare(self._step, datasets, folders)
+                self.references.prepare(self._step, datasets, run)
 
     def _feed(self, x: Any) -> Any:
         if not isinstance(x, Dataset):
             return x
-        return Feed(x, self.backbone.distribution, self._references.of(x))
+        return Feed(x, self.backbone.distribution, self.references.of(x))
 
     def _checked(self, x: Any) -> Any:
         spec = self.backbone.spec

@@ -8,10 +8,8 @@ from kerasft.data import defaults, loading
 from kerasft.data.dataset import Batching, Dataset, split
 from kerasft.data.reading import Options
 from kerasft.data.sources import locating
-from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError
 from kerasft.families import adapting
-from kerasft.families.config import Config
 from kerasft.files import read_text, require_file
 from kerasft.formats import quantizing
 from kerasft.formats.preset import Preset
@@ -38,7 +36,7 @@ def open_preset(settings: Settings) -> Preset:
     if settings.from_scratch:
         preset.adapter_config = preset.saved_quantize = None
     if settings.tokenizer:
-        preset.tokenizer = _other_tokenizer(settings.tokenizer, preset)
+        preset.use_tokenizer_of(Preset(settings.tokenizer))
     if template:
         preset.require_tokenizer().use_template(read_text(template), f"The template {template}")
     elif settings.chat_template == "default":
@@ -48,16 +46,6 @@ def open_preset(settings: Settings) -> Preset:
     if settings.add_tokens:
         preset.require_tokenizer().add_tokens(settings.add_tokens)
     return preset
-
-
-def _other_tokenizer(source: str, preset: Preset) -> Tokenizer:
-    """The config takes its special ids from the tokenizer, and a vocabulary that holds it."""
-    other = Preset(source)
-    tokenizer, ids = other.require_tokenizer(), ("bos_token_id", "eos_token_id", "pad_token_id")
-    size = max(Config(preset.config).size("vocab_size", 1), tokenizer.vocabulary_size)
-    preset.config |= {name: other.config.get(name) for name in ids} | {"vocab_size": size}
-    tokenizer.context_length = preset.spec.context_length
-    return tokenizer
 
 
 def quantization(settings: Settings, preset: Preset) -> str | None:

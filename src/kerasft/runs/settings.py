@@ -280,8 +280,8 @@ def _check_together(settings: Settings) -> None:
         )
     if settings.load_in_8bit and settings.load_in_4bit:
         raise InputError("Give --load-in-8bit or --load-in-4bit, not both.")
-    if settings.max_steps and settings.max_tokens:
-        raise InputError("Give --max-steps or --max-tokens, not both.")
+    if settings.max_tokens and (settings.max_steps or settings.epochs):
+        raise InputError("Give --max-tokens in place of --epochs and --max-steps, not beside them.")
     if settings.from_scratch and (settings.load_in_8bit or settings.load_in_4bit):
         raise InputError(
             "Quantized weights cannot learn, and from scratch they all must. To save memory, give "
