@@ -39,6 +39,13 @@ def test_a_line_has_its_own_steps_means_and_an_epochs_last_has_the_validation(tm
     assert [line.get("val_loss") for line in found] == [None, None, history["val_loss"][0]] * 2
 
 
+def test_an_epoch_of_unknown_length_keeps_its_validation(tmp_path):
+    batches, log = ((X, Y) for _ in range(2)), callbacks.MetricsLog(tmp_path)
+    options = {"validation_data": (X, Y), "shuffle": False, "verbose": 0}
+    history = model_with().fit(batches, callbacks=[log], **options).history
+    assert [line.get("val_loss") for line in lines(tmp_path)] == [None, *history["val_loss"]]
+
+
 def test_a_second_fit_goes_on_and_a_new_model_starts_a_new_log(tmp_path):
     model = model_with(keras.optimizers.schedules.PolynomialDecay(0.6, 6, 0))
     fit(model, log := callbacks.MetricsLog(tmp_path))

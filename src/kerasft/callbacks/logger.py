@@ -57,6 +57,7 @@ class Logger(AnyModel, Guarded):
                     self._started = True
             yield
         finally:
+            self._flush({})
             with self.guard():
                 stack.close()
 
@@ -66,11 +67,9 @@ class Logger(AnyModel, Guarded):
         backbone, share = self.model.backbone, data.trained_tokens / data.tokens
         return speed.model_operations(backbone.spec, backbone.tensors(), data.keys_seen, share)
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._flush({})
-        super().on_train_batch_begin(batch, logs)
-
     def step_ended(self, logs: Line) -> None:
+        # Not when a step begins: Keras also announces the one at which the data runs out.
+        self._flush({})
         if self._started:
             with self.guard():
                 self._line = self._line_for(logs)
