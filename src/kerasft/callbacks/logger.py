@@ -64,8 +64,10 @@ class Logger(AnyModel, Guarded):
     def _operations_per_token(self) -> float | None:
         if (data := self.cursor.data) is None:
             return None
-        backbone, share = self.model.backbone, data.trained_tokens / data.tokens
-        return speed.model_operations(backbone.spec, backbone.tensors(), data.keys_seen, share)
+        backbone, computed = self.model.backbone, self.cursor.computed
+        trained = data.trained_tokens / data.tokens / computed
+        tensors = backbone.tensors()
+        return computed * speed.model_operations(backbone.spec, tensors, data.keys_seen, trained)
 
     def step_ended(self, logs: Line) -> None:
         # Not when a step begins: Keras also announces the one at which the data runs out.

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from kerasft.data import defaults, fitting, mixing, packing
 from kerasft.data.corpus import Corpus
 from kerasft.data.layouts import listed
-from kerasft.data.rows import Batch, build_rows, describe_pairs, grouped
+from kerasft.data.rows import Batch, Sharing, build_rows, describe_pairs, grouped
+from kerasft.data.trees import Forest, Trees
 from kerasft.errors import InputError, require_at_least
 from kerasft.notices import count, inert
 
@@ -99,18 +100,35 @@ class Dataset:
         batch, (size, steps, _) = self.rows(step, range(self._rows_per_step)), self.shape
         return grouped(batch, size) if steps > 1 else batch
 
-    def rows(self, step: int, places: range) -> Batch:
-        """Only some rows of a step, as `[rows, length]`. Those past its end are empty."""
+    def _packed(self, step: int) -> list[list[int]]:
         epoch, index = divmod(step, len(self))
-        size, seed = self._rows_per_step, self._asked.seed
-        order = _order(len(self._rows), seed, epoch, self._asked.shuffle)
-        chosen = order[index * size : (index + 1) * size][places.start : places.stop]
-        numbers = [self._rows[row] for row in chosen] + [[]] * (len(places) - len(chosen))
+        size = self._rows_per_step
+        order = _order(len(self._rows), self._asked.seed, epoch, self._asked.shuffle)
+        return [self._rows[row] for row in order[index * size : (index + 1) * size]]
+
+    def numbers(self, step: int) -> list[int]:
+        """Those of a step's examples."""
+        return [number for row in self._packed(step) for number in row]
+
+    def _as_trees(self, step: int, trees: Trees) -> list[list[int]]:
+        numbers = self.numbers(step)
+        rows = Forest([self.examples[n] for n in numbers], trees.sharing).rows(trees.length)
+        dealt: list[list[int]] = [[]] * (trees.width * trees.micro_batches)
+        for index, row in enumerate(rows):
+            micro_batch, place = divmod(index, trees.width)
+            dealt[place * trees.micro_batches + micro_batch] = [numbers[i] for i in row]
+        return dealt
+
+    def rows(self, step: int, places: range, trees: Trees | None = None) -> Batch:
+        """Only some rows of a step, as `[rows, length]`. Those past its end are empty."""
+        every = self._as_trees(step, trees) if trees else self._packed(step)
+        numbers = [every[place] if place < len(every) else [] for place in places]
         rows = [[self.examples[number] for number in row] for row in numbers]
-        batch = build_rows(rows, self._row_length)
+        form = (trees.length, trees.sharing) if trees else (self._row_length, Sharing.NONE)
+        batch = build_rows(rows, *form)
         if self.corpus.kind != "demos":
-            batch |= describe_pairs(rows, numbers, self._row_length)
-        draw = np.random.default_rng([seed, step, 1])
+            batch |= describe_pairs(rows, numbers, *form)
+        draw = np.random.default_rng([self._asked.seed, step, 1])
         seeds = draw.integers(2**31, size=(places.stop, 1), dtype=np.int32)
         return batch | {"row_seeds": seeds[places.start :]}
 

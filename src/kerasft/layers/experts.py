@@ -77,9 +77,13 @@ def router_loss(routing: Array, rows: Mapping[str, Array], shares: Array) -> Arr
     depend on which examples shared a micro-batch.
     """
     real = rows["padding_mask"].astype(jnp.float32)
-    by_example = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=real.shape[1]))
-    totals, lengths, weights = (
-        by_example(x, rows["last_query"]) for x in (routing * real[..., None, None], real, shares)
-    )
+    by_end = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=real.shape[1]))
+
+    def seen(x: Array) -> Array:
+        """The sum over what each position sees. At an example's end, that is the example."""
+        return (x - by_end(x, rows["last_query"] + 1)).cumsum(1)
+
+    totals, lengths = seen(routing * real[..., None, None]), seen(real)
+    weights = by_end(shares, rows["last_query"])
     losses = (totals[..., 0, :] * totals[..., 1, :]).sum(-1) / jnp.maximum(lengths, 1) ** 2
     return routing.shape[-1] * (losses * weights).sum()

@@ -27,6 +27,8 @@ class Objective:
     kind: ClassVar[Kind] = "demos"
     metric_names: ClassVar[tuple[str, ...]] = ("loss", "mean_token_accuracy")
     uses_reference = False
+    # Whether the loss has terms in the prompt, which examples then cannot share.
+    trains_prompts = False
 
     def overview(self, rows: Rows, add_up: AddUp) -> Sums:
         """What `sums` must know of the whole step. It passes no gradient."""

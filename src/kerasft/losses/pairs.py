@@ -144,7 +144,7 @@ class ORPO(PairLoss):
         model.compile(loss=kerasft.losses.ORPO(beta=0.1))
     """
 
-    uses_reference = False
+    uses_reference, trains_prompts = False, True
 
     def reward(self, reply: Reply) -> Array:
         return self.beta * reply.log_probability / reply.length

@@ -188,8 +188,11 @@ class Backbone(keras.Model):
         """The final states, and the mean routing if there are experts."""
 
         def attend(cache: None, index: Array, *qkv: Array) -> tuple[None, Array]:
-            return cache, self.attend(qkv, last_query, index)
+            return cache, attention.attend(qkv, last_query, *kernel, windows, index)
 
+        # A window counts places in the row. Examples share starts only if it hides nothing.
+        windows = () if inputs.are_trees(rows) else self.spec.windows
+        kernel = self.distribution, self.kernel
         ids, positions, last_query = rows["token_ids"], rows["positions"], rows["last_query"]
         lengths = jnp.take_along_axis(positions, last_query, axis=1) + 1
         mixture, start = self.spec.mixture, Flow(ids)

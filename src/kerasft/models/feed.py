@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from kerasft.data.dataset import Dataset
 from kerasft.data.rows import Batch, grouped
+from kerasft.data.trees import Trees
 from kerasft.distribution.mesh import Distribution
 from kerasft.losses.replies import REFERENCES
 
@@ -18,13 +19,15 @@ class Feed(keras.utils.PyDataset):
         data: Dataset,
         distribution: Distribution | None = None,
         references: NDArray[np.float32] | None = None,
+        trees: Trees | None = None,
     ) -> None:
         super().__init__()
         self.data, self.start, self.stop = data, 0, len(data)
-        self._references = references
+        self._references, self.trees = references, trees
         self._width, self._steps, self._first = *data.shape[:2], 0
         if distribution:
-            width, self._steps = distribution.shape.padded_batch(*data.shape[:2])
+            shape = (trees.width, trees.micro_batches) if trees else data.shape[:2]
+            width, self._steps = distribution.shape.padded_batch(*shape)
             self._width = width // distribution.num_model_replicas
             self._first = distribution.data_shard_id * self._width * self._steps
 
@@ -33,7 +36,7 @@ class Feed(keras.utils.PyDataset):
 
     def __getitem__(self, index: int) -> tuple[Batch]:
         places = range(self._first, self._first + self._width * self._steps)
-        rows = self.data.rows(self.start + index, places)
+        rows = self.data.rows(self.start + index, places, self.trees)
         if self._references is not None:
             rows |= zip(REFERENCES, self._references[:, rows["examples"]], strict=True)
         return (grouped(rows, self._width) if self._steps > 1 else rows,)

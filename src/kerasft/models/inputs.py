@@ -82,6 +82,10 @@ def batch_shape(x: Any, batch_size: int | None) -> tuple[int, ...] | None:
     return None
 
 
+def are_trees(rows: Rows) -> bool:
+    return "copies" in rows
+
+
 def flatten(x: Array) -> Array:
     """Folds the accumulation axis, if there is one, into the rows."""
     return x.reshape(-1, x.shape[-1])

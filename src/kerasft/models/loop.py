@@ -36,6 +36,8 @@ class Cursor:
     step: int = 0
     # The examples' own tokens so far, without padding.
     tokens: int = 0
+    # The share of them that is computed, where examples share their starts.
+    computed: float = 1
     # The time in `fit` over the whole run, and that of the latest step alone.
     seconds: float = 0
     step_seconds: float = 0

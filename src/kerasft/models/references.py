@@ -19,6 +19,7 @@ from kerasft.distribution import hosts
 from kerasft.distribution.weights import Values, checksums
 from kerasft.errors import InputError, brief
 from kerasft.losses.replies import REFERENCES
+from kerasft.models import prefixes
 from kerasft.models.feed import Feed
 from kerasft.models.loop import SavedRun
 from kerasft.models.step import Step
@@ -97,7 +98,8 @@ def _find(step: Step, values: Values | None, data: Dataset, paths: Sequence[epat
 def _score(step: Step, values: Values, data: Dataset) -> Scores:
     distribution, size = step.backbone.distribution, len(data.examples)
     notify(f"Scoring {count(size, 'example')} with the model as it is now, which is the reference.")
-    run, feed = jax.jit(step.scores, static_argnums=2), Feed(data, distribution)
+    run = jax.jit(step.scores, static_argnums=2)
+    feed = Feed(data, distribution, trees=prefixes.choose(step, data, training=False))
     scores, shown = np.zeros((2, size), np.float32), time.monotonic()
 
     def placed(x: NDArray[Any]) -> jax.Array:

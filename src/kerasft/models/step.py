@@ -37,6 +37,7 @@ class Step:
     # In place of the config's.
     router_aux_loss_coef: float | None = None
     neftune_noise_alpha: float | None = None
+    share_prefixes: bool = True
     # The optimizer's values for each one that trains.
     slots: float = 0
     # The latest that was made, to explain an error by.
@@ -93,10 +94,8 @@ class Step:
     ) -> tuple[Values, Sums]:
         """The gradient of the mean loss over all the rows, and the objective's sums."""
         plan = self.make_plan(rows["token_ids"].shape, training=True)
-        notify(
-            f"A step takes about {report.size(plan.memory.total)} per device: "
-            f"{report.settings(plan, self.backbone.kernel.name)}."
-        )
+        settings = report.settings(plan, self.backbone.kernel.name, inputs.are_trees(rows))
+        notify(f"A step takes about {report.size(plan.memory.total)} per device: {settings}.")
         split, train_head = plan.split, self.backbone.head_layer().table.key in trainable
         key = jax.random.fold_in(jax.random.key(0), iteration)
         shardings = {w.key: w.sharding for w in self.backbone.weights if w.key in trainable}
@@ -189,7 +188,7 @@ class Step:
             if split.micro_batches == 1:
                 return work(micro_batch(0))
             zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, micro_batch(0)))
-            # An epoch's last batch ends in empty rows, which need no work.
+            # An epoch's last batch ends in empty rows, as trees do. They need no work.
             used = (stacked["target_weights"] != 0).any((1, 2)) * (jnp.arange(shape[1]) + 1)
             return jax.lax.fori_loop(0, used.max(), add, zeros)
 

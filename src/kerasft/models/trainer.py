@@ -10,7 +10,17 @@ from kerasft.data.dataset import Dataset
 from kerasft.distribution import hosts
 from kerasft.errors import InputError
 from kerasft.layers.spec import CODES_CANNOT_LEARN, DEFAULT_RANK
-from kerasft.models import arguments, budget, inputs, loop, means, placement, step, token_rows
+from kerasft.models import (
+    arguments,
+    budget,
+    inputs,
+    loop,
+    means,
+    placement,
+    prefixes,
+    step,
+    token_rows,
+)
 from kerasft.models.backbone import Backbone
 from kerasft.models.feed import Feed
 from kerasft.models.loop import Cursor
@@ -35,6 +45,7 @@ class Trainer(Stepper):
         gradient_checkpointing: bool | None = None,
         router_aux_loss_coef: float | None = None,
         neftune_noise_alpha: float | None = None,
+        share_prefixes: bool = True,
         **kwargs: Any,
     ) -> None:
         """Chooses the optimizer and the objective. The weights that will train become float32.
@@ -52,6 +63,8 @@ class Trainer(Stepper):
             router_aux_loss_coef: The weight of the loss that spreads tokens over a mixture's
                 experts. By default, the config's.
             neftune_noise_alpha: The size of the noise that is added to token vectors in `fit`.
+            share_prefixes: Whether a start that a step's examples have in common, such as a
+                system prompt, is computed once. That changes neither loss nor gradients.
 
         Example:
             model.compile(optimizer=keras.optimizers.AdamW(2e-4))
@@ -61,7 +74,7 @@ class Trainer(Stepper):
         arguments.check_noise(neftune_noise_alpha, objective)
         if objective is not self._step.objective:
             self.references = References()
-        options = gradient_checkpointing, router_aux_loss_coef, neftune_noise_alpha
+        options = gradient_checkpointing, router_aux_loss_coef, neftune_noise_alpha, share_prefixes
         self._step = step.Step(backbone, objective, *options)
         arguments.check_compile(kwargs)
         with self._on_mesh():
@@ -96,6 +109,7 @@ class Trainer(Stepper):
             "gradient_checkpointing": self._step.gradient_checkpointing,
             "router_aux_loss_coef": self._step.router_aux_loss_coef,
             "neftune_noise_alpha": self._step.neftune_noise_alpha,
+            "share_prefixes": self._step.share_prefixes,
         }
         built = self.optimizer is not None and self.optimizer.built
         return {**keras.saving.serialize_keras_object(config), "optimizer_built": built}
@@ -149,7 +163,9 @@ class Trainer(Stepper):
         self._score_references([x, *held_out], managed)
         if isinstance(validation, Dataset):
             kwargs["validation_data"] = self._feed(validation)
-        x = self._feed(x)
+        x = self._feed(x, training=True)
+        if isinstance(x, Feed) and x.trees:
+            cursor.computed = x.trees.computed
         arguments.check_targets(x, y)
         shown = any(getattr(callback, "shows_progress", False) for callback in given)
         if not hosts.is_first() or (shown and verbose == "auto"):
@@ -236,10 +252,11 @@ class Trainer(Stepper):
             with self._on_mesh():
                 self.references.prepare(self._step, datasets, run)
 
-    def _feed(self, x: Any) -> Any:
+    def _feed(self, x: Any, training: bool = False) -> Any:
         if not isinstance(x, Dataset):
             return x
-        return Feed(x, self.backbone.distribution, self.references.of(x))
+        trees = prefixes.choose(self._step, x, training)
+        return Feed(x, self.backbone.distribution, self.references.of(x), trees)
 
     def _checked(self, x: Any) -> Any:
         spec = self.backbone.spec

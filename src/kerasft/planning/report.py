@@ -12,11 +12,12 @@ def size(number: float) -> str:
     return f"{number / 2**30:,.2f} GiB" if number >= 2**27 else f"{number / 2**20:,.1f} MiB"
 
 
-def settings(plan: Plan, kernel: str | None = None) -> str:
-    """`kernel` is the one that is in use, if that is known."""
+def settings(plan: Plan, kernel: str | None = None, as_needed: bool = False) -> str:
+    """`kernel` is the one in use, if that is known. `as_needed` micro-batches vary in number."""
     split = plan.split
     rows = count(split.rows * split.mesh.shards("rows"), "row")
     batches = f"{split.micro_batches:,} micro-batch{'es' * (split.micro_batches > 1)} of {rows}"
+    batches = f"micro-batches of {rows}" if as_needed else batches
     parts = [f"mesh {split.mesh}"] * (split.mesh.size() > 1) + [batches]
     if not plan.work.forward_only:
         parts.append(f"gradient checkpointing {'off' if split.keep_products else 'on'}")

@@ -43,12 +43,23 @@ def choose(work: Work, hardware: Hardware) -> Plan:
         for s in _splits(work, mesh, hardware)
     ]
     least = min(plan.memory.total for plan in plans)
-    room = max(
-        hardware.memory * _COMFORTABLE[hardware.platform], min(least * _TIE, hardware.memory)
-    )
+    room = max(comfortable(hardware), min(least * _TIE, hardware.memory))
     plans = [plan for plan in plans if plan.memory.total <= max(room, least)]
     fastest = min(plan.seconds for plan in plans)
     return min((p for p in plans if p.seconds <= fastest * _TIE), key=lambda p: p.memory.total)
+
+
+def comfortable(hardware: Hardware) -> float:
+    return hardware.memory * _COMFORTABLE[hardware.platform]
+
+
+def most_tokens(work: Work, mesh: MeshShape, hardware: Hardware) -> int:
+    """In a micro-batch's rows on one device: no more than the batch size asks, but for padding."""
+    length = mesh.padded_length(work.length, work.spec.kv_heads)
+    asked = math.ceil(work.batch_size / mesh.shards("rows")) * length
+    if hardware.platform == "cpu":
+        return min(asked, max(_CPU_TOKENS * mesh.sequence, length))
+    return asked
 
 
 def mesh_for_loading(tensors: Sequence[Tensor], devices: int) -> MeshShape:
@@ -77,12 +88,9 @@ def _suits_hosts(devices_per_row: int, hardware: Hardware) -> bool:
 
 
 def _splits(work: Work, mesh: MeshShape, hardware: Hardware) -> Iterator[Split]:
-    """A micro-batch is never larger than the batch size asks, but for padding."""
     width, steps = mesh.padded_batch(work.batch_size, work.accumulation_steps)
-    most, length = width // mesh.shards("rows"), mesh.padded_length(work.length, work.spec.kv_heads)
-    share = most * steps
-    if hardware.platform == "cpu":
-        most = min(most, max(_CPU_TOKENS * mesh.sequence // length, 1))
+    length = mesh.padded_length(work.length, work.spec.kv_heads)
+    share, most = width // mesh.shards("rows") * steps, most_tokens(work, mesh, hardware) // length
     fixed = work.gradient_checkpointing
     keeping = [False] if work.forward_only else [True, False] if fixed is None else [not fixed]
     for count in sorted({math.ceil(share / rows) for rows in range(1, most + 1)}):

@@ -51,8 +51,9 @@ def _operations(work: Work, split: Split, hardware: Hardware) -> float:
     spec, mesh, passes = work.spec, split.mesh, _passes(work, split)
     products = sum(t.blocks * _met(work, split, t) * (passes + work.learns(t)) for t in work.blocks)
     products += work.head.size // mesh.tensor * (min(passes, 2) + work.learns(work.head))
+    reach = work.reach or split.length
     # Attention's backward pass has five products to the forward's two.
-    attention = spec.depth * spec.heads * spec.head_dim * split.length / mesh.tensor
+    attention = spec.depth * spec.heads * spec.head_dim * reach / mesh.tensor
     attention *= passes + 1.5 * (passes > 1)
     reads = _TOKENS_PER_READ[hardware.platform]
     return 2 * (products * (split.tokens + reads) + attention * split.tokens)

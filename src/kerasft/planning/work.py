@@ -84,6 +84,8 @@ class Work:
     # What the user has fixed. `None` is chosen.
     mesh: MeshShape | None = None
     gradient_checkpointing: bool | None = None
+    # How far attention looks, if that does not follow the rows' length.
+    reach: int | None = None
 
     @property
     def itemsize(self) -> int:

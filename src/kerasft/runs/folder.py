@@ -24,7 +24,7 @@ _LOCK = ".run.lock"
 _FREE_TO_CHANGE = {
     *("output_dir", "data", "eval_data", "split", "eval_split"),
     *("chat_template", "skip_bad_rows"),
-    *("mesh", "check_memory", "gradient_checkpointing"),
+    *("mesh", "check_memory", "gradient_checkpointing", "share_prefixes"),
     *(name for name, field in FIELDS.items() if field.metadata["group"] in ("saving", "watching")),
 } - {"checkpoint_dir"}
 

@@ -51,6 +51,8 @@ class Settings:
         "data", whole(2), "N", "the most tokens in a row (default: from the data, up to 2048)")
     packing: bool = _setting(
         "data", switch, "", "put several examples in a row; they never see each other", True)
+    share_prefixes: bool = _setting(
+        "data", switch, "", "compute a start that examples share once; the same is learned", True)
     shuffle: bool = _setting(
         "data", switch, "", "take a new order in each epoch", True)
     skip_bad_rows: bool = _setting(

@@ -198,6 +198,7 @@ class Run:
             neftune_noise_alpha=settings.neftune_noise_alpha,
             gradient_checkpointing=settings.gradient_checkpointing,
             router_aux_loss_coef=settings.router_aux_loss_coef,
+            share_prefixes=settings.share_prefixes,
         )
 
     def _announce(self, model: "CausalLM") -> None:

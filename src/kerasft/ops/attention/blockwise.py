@@ -5,13 +5,14 @@ Inside this file a query tile is `[rows, kv_heads, tile * group, head_dim]`: the
 share a key head are folded into the length, so that each product is one plain matrix multiply.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kerasft.ops.attention.kernel import HIDDEN, Mask, dot, expected_change
+from kerasft.ops.attention.kernel import HIDDEN, Mask, dot, expected_change, key_tiles
 from kerasft.ops.capping import before_cap, capped
 
 _Three = tuple[Array, Array, Array]
@@ -20,6 +21,7 @@ _Three = tuple[Array, Array, Array]
 @dataclass(frozen=True)
 class Blockwise:
     name: ClassVar[str] = "blockwise"
+    takes_trees: ClassVar[bool] = True
     # The most positions in a tile.
     tile: int
     score_cap: float | None = None
@@ -67,8 +69,12 @@ def _scores(cap: float | None, query: Array, key: Array, last: Array, i: Array, 
     return jnp.where(visible, capped(dot("rhqd,rhkd->rhqk", query, key), cap), HIDDEN)
 
 
-def _first_key_tile(last: Array, i: Array) -> Array:
-    return jnp.argmax((last.max(axis=(1, 2)) >= i * last.shape[2]).at[i].set(True))
+def _over_keys(
+    last: Array, i: Array, add: Callable[[Array, _Three], _Three], start: _Three
+) -> _Three:
+    """Visits the key tiles that query tile `i` sees in any row."""
+    seen, counts = key_tiles(last.max(1))
+    return lax.fori_loop(0, counts[i], lambda turn, state: add(seen[i, turn], state), start)
 
 
 def _forward(cap: float | None, last: Array, *arrays: Array) -> tuple[Array, Array]:
@@ -88,7 +94,7 @@ def _forward(cap: float | None, last: Array, *arrays: Array) -> tuple[Array, Arr
 
         column = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
         start = (column + HIDDEN, column, jnp.zeros(queries.shape, jnp.float32))
-        peak, total, output = lax.fori_loop(_first_key_tile(last, i), i + 1, add_key_tile, start)
+        peak, total, output = _over_keys(last, i, add_key_tile, start)
         return (output / total).astype(query.dtype), peak + jnp.log(total)
 
     return lax.map(query_tile, jnp.arange(len(query)))
@@ -115,9 +121,7 @@ def _backward(cap: float | None, last: Array, *arrays: Array) -> _Three:
             )
 
         start = (jnp.zeros(queries.shape, jnp.float32), *d_key_value)
-        d_queries, d_key, d_value = lax.fori_loop(
-            _first_key_tile(last, i), i + 1, add_key_tile, start
-        )
+        d_queries, d_key, d_value = _over_keys(last, i, add_key_tile, start)
         return (d_key, d_value), d_queries.astype(query.dtype)
 
     zeros = jnp.zeros(key.shape, jnp.float32)

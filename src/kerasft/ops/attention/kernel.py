@@ -35,6 +35,8 @@ class Mask:
 
 class Kernel(Hashable, Protocol):
     name: ClassVar[str]
+    # Whether it reads `last_query`, by which a key may be seen from several examples.
+    takes_trees: ClassVar[bool]
 
     def padded_length(self, length: int) -> int:
         """The nearest length that the other methods take."""
@@ -46,6 +48,18 @@ class Kernel(Hashable, Protocol):
         self, qkv: tuple[Array, ...], mask: Mask, output: Array, log_total: Array, d_output: Array
     ) -> tuple[Array, ...]:
         """These keys' part of the three gradients, given the result over all the keys."""
+
+
+def key_tiles(last_query: Array) -> tuple[Array, Array]:
+    """For each query tile, the key tiles that it sees and then the others; and how many it sees.
+
+    Args:
+        last_query: `[..., tiles, tile]`.
+    """
+    tiles = jnp.arange(last_query.shape[-2])
+    reach = jnp.maximum(last_query.max(-1) // last_query.shape[-1], tiles)[..., None, :]
+    seen = (tiles <= tiles[:, None]) & (tiles[:, None] <= reach)
+    return jnp.argsort(~seen, stable=True), seen.sum(-1)
 
 
 def expected_change(output: Array, d_output: Array) -> Array:

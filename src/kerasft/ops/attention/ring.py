@@ -53,8 +53,9 @@ def attention(ring: Ring, query: Array, key: Array, value: Array, last_query: Ar
     Args:
         query: `[rows, length, heads, head_dim]`, already scaled. The ring's size divides `length`.
         key, value: `[rows, length, kv_heads, head_dim]`.
-        last_query: `[rows, length]`: the last position in the whole row that sees each key. It is
-            the same throughout an example. Every position sees itself, whatever this says.
+        last_query: `[rows, length]`: the last position in the whole row that sees each key. Unless
+            the kernel takes trees, it is the same throughout an example. Every position sees
+            itself, whatever this says.
     """
     (rows, length), size = last_query.shape, ring.size
     padded = ring.kernel.padded_length(length)

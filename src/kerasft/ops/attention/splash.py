@@ -17,6 +17,7 @@ _LANES = 128
 @dataclass(frozen=True)
 class Splash:
     name: ClassVar[str] = "splash"
+    takes_trees: ClassVar[bool] = False
     interpret: bool = False
     score_cap: float | None = None
 

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from kerasft.ops.attention.kernel import HIDDEN, Mask, expected_change
+from kerasft.ops.attention.kernel import HIDDEN, Mask, expected_change, key_tiles
 from kerasft.ops.capping import before_cap, capped
 
 _TILE = 64
@@ -26,6 +26,7 @@ Cap = float | None
 @dataclass(frozen=True)
 class Triton:
     name: ClassVar[str] = "triton"
+    takes_trees: ClassVar[bool] = True
     interpret: bool = False
     score_cap: Cap = None
 
@@ -51,7 +52,7 @@ class Triton:
     ) -> Sequence[Array]:
         """A program sees its row of each input, and writes its own tile of each result."""
         rows, length, heads = results[0].shape[:3]
-        inputs = mask.last_query, _first_key_tiles(mask.last_query), *arrays
+        inputs = mask.last_query, *key_tiles(mask.last_query.reshape(rows, -1, _TILE)), *arrays
 
         def row(x: Array) -> pl.BlockSpec:
             return pl.BlockSpec((None, *x.shape[1:]), lambda _, r, h: (r, *[0] * (x.ndim - 1)))
@@ -80,13 +81,6 @@ def _widen(*arrays: Array) -> list[Array]:
     return [jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, extra)]) for x in arrays]
 
 
-def _first_key_tiles(last_query: Array) -> Array:
-    """For each query tile, the first key tile that it sees, or else its own."""
-    reach = lax.cummax(last_query.reshape(len(last_query), -1, _TILE).max(-1) // _TILE, axis=1)
-    tiles = jnp.arange(reach.shape[1])
-    return jnp.minimum(jax.vmap(jnp.searchsorted, (0, None))(reach, tiles), tiles)
-
-
 def _at(tile: Array) -> Any:
     return pl.ds(tile * _TILE, _TILE)
 
@@ -103,14 +97,12 @@ def _scores(cap: Cap, queries: Array, keys: Array, last: Ref, i: Array, j: Array
     return jnp.where(visible, capped(_product(queries, keys.T), cap), HIDDEN)
 
 
-def _forward(
-    cap: Cap, last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *results: Ref
-) -> None:
-    i, head = pl.program_id(0), pl.program_id(2)
+def _forward(cap: Cap, last: Ref, seen: Ref, counts: Ref, *refs: Ref) -> None:
+    i, head, (query, key, value, *results) = pl.program_id(0), pl.program_id(2), refs
     queries, kv_head = query[_at(i), head, :], head // (query.shape[1] // key.shape[1])
 
-    def add_key_tile(j: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        peak, total, output = state
+    def add_key_tile(turn: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        j, (peak, total, output) = seen[i, turn], state
         scores = _scores(cap, queries, key[_at(j), kv_head, :], last, i, j)
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, shrink = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
@@ -119,7 +111,7 @@ def _forward(
 
     column = jnp.zeros(_TILE, jnp.float32)
     start = column + HIDDEN, column, jnp.zeros(queries.shape, jnp.float32)
-    peak, total, output = lax.fori_loop(first[i], i + 1, add_key_tile, start)
+    peak, total, output = lax.fori_loop(0, counts[i], add_key_tile, start)
     results[0][...] = (output / total[:, None]).astype(queries.dtype)
     results[1][...] = peak + jnp.log(total)
 
@@ -144,28 +136,26 @@ def _tile_gradients(
     return queries, d_outputs, weights.astype(keys.dtype), d_scores.astype(keys.dtype)
 
 
-def _query_gradient(
-    cap: Cap, last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *rest: Ref
-) -> None:
-    i, head, (*saved, result) = pl.program_id(0), pl.program_id(2), rest
+def _query_gradient(cap: Cap, last: Ref, seen: Ref, counts: Ref, *refs: Ref) -> None:
+    i, head, (query, key, value, *saved, result) = pl.program_id(0), pl.program_id(2), refs
     kv_head = head // (query.shape[1] // key.shape[1])
 
-    def add_key_tile(j: Array, total: Array) -> Array:
+    def add_key_tile(turn: Array, total: Array) -> Array:
+        j = seen[i, turn]
         keys, values = key[_at(j), kv_head, :], value[_at(j), kv_head, :]
         *_, d_scores = _tile_gradients(cap, last, (query, *saved), keys, values, head, i, j)
         return total + _product(d_scores, keys)
 
     zeros = jnp.zeros(result.shape, jnp.float32)
-    result[...] = lax.fori_loop(first[i], i + 1, add_key_tile, zeros).astype(result.dtype)
+    result[...] = lax.fori_loop(0, counts[i], add_key_tile, zeros).astype(result.dtype)
 
 
-def _key_gradients(
-    cap: Cap, last: Ref, first: Ref, query: Ref, key: Ref, value: Ref, *rest: Ref
-) -> None:
-    j, kv_head, (*saved, d_key, d_value) = pl.program_id(0), pl.program_id(2), rest
+def _key_gradients(cap: Cap, last: Ref, seen: Ref, counts: Ref, *refs: Ref) -> None:
+    j, kv_head = pl.program_id(0), pl.program_id(2)
+    query, key, value, *saved, d_key, d_value = refs
     keys, values = key[_at(j), kv_head, :], value[_at(j), kv_head, :]
     group = query.shape[1] // key.shape[1]
-    stop = jnp.clip(last[_at(j)].max() // _TILE + 1, j, first.shape[0])
+    stop = jnp.clip(last[_at(j)].max() // _TILE + 1, j, counts.shape[0])
 
     def add_query_tile(index: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         i, head = index // group, kv_head * group + index % group
