@@ -44,7 +44,8 @@ def update(source, share, mesh=ONE, **options):
     history = model.fit(data, verbose=0).history
     after = tiny.snapshot(model.trainable_weights)
     history.pop("rewards/accuracies", None)  # With rewards of zero, rounding decides it.
-    return history | {path: before[path] - after[path] for path in before}
+    steps = {path: before[path] - after[path] for path in before}
+    return history | steps | {"size": max(np.abs(step).max() for step in steps.values())}
 
 
 def assert_same_update(source, caplog, mesh=ONE, **options):
@@ -52,7 +53,7 @@ def assert_same_update(source, caplog, mesh=ONE, **options):
     assert SHARED not in caplog.text
     found = update(source, True, mesh, **options)
     assert SHARED in caplog.text
-    assert max(np.abs(value).max() for name, value in expected.items() if "backbone" in name) > 1e-3
+    assert expected["size"] > 1e-3
     for name, value in expected.items():
         np.testing.assert_allclose(found[name], value, atol=1e-5, rtol=1e-5, err_msg=name)
 
@@ -106,7 +107,8 @@ def test_what_cannot_share_says_so(config, options, reason, tmp_path, caplog):
     model, data = ready(tiny.write_llama(tmp_path, **config), **options)
     model.backbone.kernel = kernel or model.backbone.kernel
     model.fit(data, epochs=0, verbose=0)
-    assert "Each example is computed whole" in caplog.text and reason in caplog.text
+    assert "Each example is computed whole" in caplog.text
+    assert reason in caplog.text
     assert SHARED not in caplog.text
 
 

@@ -44,8 +44,8 @@ def choose(step: Step, data: Dataset, training: bool) -> Trees | None:
     for length in _lengths(plain, data):
         # No two rows' examples would fit in one, which bounds the rows of any step.
         most = math.ceil((2 * math.prod(data.shape) // length + 1) / width)
-        shape = {"batch_size": width, "accumulation_steps": most, "length": length}
-        plan = search.choose(replace(plain.work, **shape, reach=data.shape[2]), plain.hardware)
+        work = replace(plain.work, batch_size=width, accumulation_steps=most, length=length)
+        plan = search.choose(replace(work, reach=data.shape[2]), plain.hardware)
         used = np.mean([math.ceil(len(forest.rows(length)) / width) for forest in forests])
         expected = plan.seconds * used / most
         room = max(plain.memory.total, search.comfortable(plain.hardware))
