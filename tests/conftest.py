@@ -1,5 +1,6 @@
 import importlib.metadata
 import os
+import signal
 
 # Before JAX starts: eight simulated devices, and quick compilation.
 if os.environ.get("KERASFT_TEST_GPU"):
@@ -63,6 +64,14 @@ def gpt2(tmp_path_factory):
 @pytest.fixture(params=["llama", "gpt2"])
 def family(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a background job with Ctrl-C ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
 
 
 @pytest.fixture

@@ -104,14 +104,6 @@ def test_a_second_live_run_is_refused_and_the_first_goes_on(llama, tmp_path, unb
     np.testing.assert_equal(tiny.snapshot(model.weights), unbroken[1])
 
 
-@pytest.fixture
-def ctrl_c():
-    """A shell starts a background job with Ctrl-C ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
-
-
 @pytest.mark.parametrize(
     ("number", "raised", "step"),
     [(signal.SIGINT, KeyboardInterrupt, 6), (signal.SIGTERM, SystemExit, 4)],

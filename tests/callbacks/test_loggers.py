@@ -24,7 +24,12 @@ def test_metrics_have_the_speed_the_memory_and_keras_own_validation(llama, tmp_p
     data = model.cursor.data
     in_blocks, head = 2 * 48 * (48 + 16 + 16 + 48 + 3 * 64), 48 * 301
     pairs = sum(len(example) * (len(example) + 1) / 2 for example in data.examples)
-    operations = 6 * (in_blocks * data.tokens + head * data.trained_tokens) + 12 * 2 * 48 * pairs
+    # A whole step has two examples, and computes their common start once.
+    steps = [[data.examples[n].ids.tolist() for n in data.numbers(step)] for step in range(3)]
+    shared = sum(len(os.path.commonprefix(two)) for two in steps)
+    computed = 1 - shared / sum(len(ids) for two in steps for ids in two)
+    operations = computed * (6 * in_blocks * data.tokens + 12 * 2 * 48 * pairs)
+    operations += 6 * head * data.trained_tokens
     for line in lines:
         expected = line["tokens_per_second"] * operations / data.tokens / 1e9
         assert line["mfu"] == pytest.approx(expected, rel=0.01)

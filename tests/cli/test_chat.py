@@ -89,16 +89,15 @@ def test_json_has_a_line_for_each_turn(chat, scripted):
     assert "cut" not in output.err
 
 
-def test_ctrl_c_stops_one_reply_and_keeps_what_was_shown(chat, scripted):
-    prompts, handler = scripted("red^ mat", "^never", "done"), signal.getsignal(signal.SIGINT)
+def test_ctrl_c_stops_one_reply_and_keeps_what_was_shown(chat, scripted, ctrl_c):
+    prompts = scripted("red^ mat", "^never", "done")
     output = chat("a\nb\nc\n", terminal=True)
     assert output.out == "red\n\ndone\n"
     assert prompts[-1] == rendered("a", "red", "c")
     assert re.search(r">>> Stopped.*so far.\n>>> Stopped.*leaves out", output.err)
-    assert signal.getsignal(signal.SIGINT) is handler
 
 
-def test_ctrl_c_in_two_replies_running_ends_a_piped_chat(chat, scripted):
+def test_ctrl_c_in_two_replies_running_ends_a_piped_chat(chat, scripted, ctrl_c):
     scripted("1^", "2", "3^", "4^", "5")
     assert chat("a\n" * 5, status=130).out == "1\n2\n3\n4\n"
 
