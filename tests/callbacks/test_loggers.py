@@ -26,7 +26,7 @@ def test_metrics_have_the_speed_the_memory_and_keras_own_validation(llama, tmp_p
     pairs = sum(len(example) * (len(example) + 1) / 2 for example in data.examples)
     # A whole step has two examples, and computes their common start once.
     steps = [[data.examples[n].ids.tolist() for n in data.numbers(step)] for step in range(3)]
-    shared = sum(len(os.path.commonprefix(two)) for two in steps)
+    shared = sum([a == b for a, b in zip(*two, strict=False)].index(False) for two in steps)
     computed = 1 - shared / sum(len(ids) for two in steps for ids in two)
     operations = computed * (6 * in_blocks * data.tokens + 12 * 2 * 48 * pairs)
     operations += 6 * head * data.trained_tokens

@@ -44,6 +44,7 @@ for epochs in 1, 2:
     history = model.fit(data, epochs=epochs, callbacks=[kerasft.callbacks.Checkpoint(folder)])
     found["losses"] += history.history["loss"]
 keras.distribution.set_distribution(None)
+model.compile(share_prefixes=False)  # So that both have the same rows to build.
 dataset.build_rows = counted(dataset.build_rows, "rows_built", lambda rows: len(rows["positions"]))
 found["losses"].append(model.evaluate(data, return_dict=True)["loss"])
 found["greedy"] = model.generate([[5, 6, 7], [8]], max_new_tokens=6)
