@@ -9,6 +9,7 @@ ARGS ?=
 TORCH_INDEX ?=
 
 BIN := $(VENV)/bin
+WORKERS := -n 2 --dist worksteal
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 INSTALL := $(BIN)/python $(PIP_INSTALL) -c requirements.lock
 LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 \
@@ -17,25 +18,27 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 \
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
 ON_GPU := $(VENV)/$(if $(HAS_GPU),cuda,test).done
 
-.PHONY: demo test test-slow test-gpu parity keras-nlp lint bench bench-gpu bench-memory bench-quantized bench-dpo bench-pretrain bench-preparing bench-resuming lock
+.PHONY: demo environments test test-slow test-gpu parity keras-nlp lint bench bench-gpu bench-memory bench-quantized bench-dpo bench-pretrain bench-preparing bench-resuming lock
 
 demo: $(VENV)/core.done
 	$(BIN)/kerasft demo
 
+environments: $(VENV)/parity.done $(KERAS_NLP_VENV)/test.done
+
 test: $(VENV)/test.done
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/test.done
-	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m slow $(ARGS)
 
 test-gpu: $(ON_GPU)
 	KERASFT_TEST_GPU=$(HAS_GPU) $(BIN)/pytest -m gpu -rs tests/gpu $(ARGS)
 
 parity: $(VENV)/parity.done
-	$(BIN)/pytest -n 2 tests/parity $(ARGS)
+	$(BIN)/pytest $(WORKERS) tests/parity $(ARGS)
 
 keras-nlp: $(KERAS_NLP_VENV)/test.done
-	$(KERAS_NLP_VENV)/bin/pytest tests/keras_nlp $(ARGS)
+	$(KERAS_NLP_VENV)/bin/pytest $(WORKERS) tests/keras_nlp $(ARGS)
 
 lint: $(VENV)/test.done
 	$(BIN)/ruff check .
@@ -96,5 +99,5 @@ $(VENV)/parity.done: $(VENV)/test.done
 $(KERAS_NLP_VENV)/test.done: pyproject.toml requirements-keras-nlp.lock
 	$(PYTHON) -m venv $(KERAS_NLP_VENV)
 	$(KERAS_NLP_VENV)/bin/python $(PIP_INSTALL) -c requirements-keras-nlp.lock \
-		-e ".[keras-nlp,tensorboard]" hypothesis pytest
+		-e ".[keras-nlp,tensorboard]" hypothesis pytest pytest-xdist
 	touch $@

@@ -12,7 +12,7 @@ import tempfile
 import jax
 from jax._src import compilation_cache
 
-_FOLDER, _SECONDS = "KERASFT_TEST_CACHE", 0.3
+_FOLDER, _SECONDS = "KERASFT_TEST_CACHE", 0.2
 
 
 def turn_on():

@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import signal
@@ -11,7 +12,15 @@ else:
         "--xla_force_host_platform_device_count=8 --xla_backend_optimization_level=0"
     )
     if importlib.metadata.version("jaxlib").startswith("0.10."):
-        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+        os.environ["XLA_FLAGS"] += (
+            " --xla_cpu_use_fusion_emitters=false --xla_llvm_disable_expensive_passes=true"
+            " --xla_cpu_parallel_codegen_split_count=1"
+        )
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"
+# PyTorch's idle threads spin, on the core that the other worker needs.
+os.environ["OMP_NUM_THREADS"] = "1"
+# Many tests start a Python, and each would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["KERAS_BACKEND"] = "jax"
 
 import hypothesis
@@ -28,6 +37,12 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk every imported module."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 50)
 
 
 def pytest_runtest_setup(item):

@@ -79,8 +79,13 @@ def test_adapters_pass_to_and_from_peft(name, targets, tmp_path):
         peers.assert_close(ours(IDS), peers.logits(peer, IDS), 1e-4)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("name", FAMILIES)
+# Adapters on plain, transposed, fused and interleaved projections, and beside experts.
+ADAPTED = ("llama", "gpt2", "phi3", "gpt_neox", "falcon", "mixtral")
+
+
+@pytest.mark.parametrize(
+    ("name", "lora"), [(name, False) for name in FAMILIES] + [(name, True) for name in ADAPTED]
+)
 def test_ten_adamw_steps_give_pytorchs_losses(name, lora, tmp_path):
     folder = peers.write(name, tmp_path / "base")
     model, peer = kerasft.CausalLM.from_preset(folder), peers.load(folder)
