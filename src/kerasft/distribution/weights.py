@@ -96,6 +96,7 @@ class Weight(keras.Variable):
             return gathered((1, *self.full_shape[1:]), lambda part: read((own, *part[1:])))
 
         if self.coding:
+            self.assign(_Zeros(self.sharding)(self.shape, self.dtype))
             self.encode(block)
         else:
             self.assign(gathered(self.shape, read))

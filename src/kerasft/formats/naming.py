@@ -1,6 +1,7 @@
 """Matches the model's weights with stored tensors, by transformers' and PEFT's names."""
 
 import functools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -74,9 +75,10 @@ def load_weights(
 ) -> None:
     """Fills every weight, after checking that the tensors are exactly those that they need."""
     _check(wanted, stored, family, fix)
+    # Floats are held twice on their way to a CPU device, so the largest go first, into free memory.
     for named in wanted:
-        if not named.weight.coding:
-            named.weight.value.delete()  # Or the largest weight would be held twice.
+        named.weight.value.delete()
+    for named in sorted(wanted, key=lambda n: (bool(n.weight.coding), -math.prod(n.weight.shape))):
         named.weight.fill(functools.partial(_read, named, stored))
 
 
