@@ -143,6 +143,13 @@ def test_a_transformers_model_is_written_with_its_adapter_merged(changes, tmp_pa
     assert peers.prompt_ids(theirs, text) == ours.tokenizer.encode(text)
 
 
+def test_a_quantized_model_with_dora_is_written_as_floats(tmp_path):
+    ours = load(tiny.write_llama(tmp_path / "llama"))
+    ours.quantize("nf4")
+    ours.enable_lora(rank=2, use_dora=True)
+    peers.assert_same_logits(reopened(tiny.stir_adapter(ours), tmp_path / "preset"), ours)
+
+
 def test_both_generate_the_same_text_and_keras_nlp_can_train_the_result(gpt2, tmp_path):
     ours = load(gpt2)
     theirs = reopened(ours, tmp_path / "preset")
