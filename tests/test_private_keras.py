@@ -17,6 +17,14 @@ def test_a_pinned_variable_keeps_a_nested_layout_through_assignments():
     assert [shard.data.size for shard in variable.value.addressable_shards] == [2] * 8
 
 
+def test_a_layers_own_quantize_takes_any_mode():
+    class Coded(private_keras.OwnQuantize, keras.layers.Layer):
+        def quantize(self, mode):
+            return mode
+
+    assert Coded().quantize("nf4") == "nf4"
+
+
 def test_a_replaced_variable_takes_values_of_its_new_shape_and_type():
     variable = keras.Variable(np.zeros(2), dtype="bfloat16")
     private_keras.replace(variable, jnp.zeros(3), kerasft.distribute().replicated())

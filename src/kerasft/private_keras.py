@@ -1,6 +1,6 @@
 """Every use of Keras's private API. `tests/test_private_keras.py` holds each to its contract."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,15 @@ class LateClipping:
         norm = jnp.sqrt(sum(jnp.square(keras.ops.cast(each, "float32")).sum() for each in grads))
         factor = limit / jnp.maximum(norm, limit)
         return [(each, factor) for each in grads]
+
+
+class OwnQuantize:
+    """Mixed into a layer. Keras 3.15 wraps each one's `quantize`, and allows only its own modes."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls, *args, **kwargs)
+        vars(layer).pop("quantize", None)
+        return layer
 
 
 class LoopChanges:

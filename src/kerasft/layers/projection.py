@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from kerasft import private_keras
 from kerasft.distribution.weights import Coding, Values
 from kerasft.layers.part import Part, Place, Scope
 from kerasft.layers.spec import Lora
@@ -20,7 +21,7 @@ from kerasft.ops.widening import widen
 PRODUCT = "projection_product"
 
 
-class Projection(Part):
+class Projection(private_keras.OwnQuantize, Part):
     def __init__(
         self, place: Place, inputs: tuple[str, int], outputs: tuple[str, int], bias: bool
     ) -> None:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import keras
 from jax import Array
 
+from kerasft import private_keras
 from kerasft.distribution import mesh
 from kerasft.distribution.weights import Values, Weight
 from kerasft.errors import InputError
@@ -35,7 +36,7 @@ from kerasft.planning.work import Tensor, is_quantized
 DTYPES = ("float32", "bfloat16", "mixed_bfloat16")
 
 
-class Backbone(keras.Model):
+class Backbone(private_keras.OwnQuantize, keras.Model):
     """A decoder built from a transformers config, with all its weights at zero.
 
     Example:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import keras
 from jax import Array
 
+from kerasft import private_keras
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.distribution import hosts
 from kerasft.errors import InputError, require_at_least, require_readable
@@ -30,7 +31,7 @@ _ON_SEVERAL_HOSTS = "Use export_to_transformers, export_to_peft or kerasft.callb
 
 
 @keras.saving.register_keras_serializable(package="kerasft")
-class CausalLM(Trainer):
+class CausalLM(private_keras.OwnQuantize, Trainer):
     """A decoder-only language model. Make one with `from_preset`.
 
     Called on token ids `[rows, length]`, or on `{"token_ids", "padding_mask"}`, it gives float32
