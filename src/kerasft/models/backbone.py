@@ -189,11 +189,8 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         """The final states, and the mean routing if there are experts."""
 
         def attend(cache: None, index: Array, *qkv: Array) -> tuple[None, Array]:
-            return cache, attention.attend(qkv, last_query, *kernel, windows, index)
+            return cache, self.attend(qkv, rows, index)
 
-        # A window counts places in the row. Examples share starts only if it hides nothing.
-        windows = () if inputs.are_trees(rows) else self.spec.windows
-        kernel = self.distribution, self.kernel
         ids, positions, last_query = rows["token_ids"], rows["positions"], rows["last_query"]
         lengths = jnp.take_along_axis(positions, last_query, axis=1) + 1
         mixture, start = self.spec.mixture, Flow(ids)
@@ -226,8 +223,10 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
             flow = getattr(self, name).forward(flow, scope, rotation_of, attend, keep)
         return flow._replace(x=self.final_norm.forward(flow.x, scope))
 
-    def attend(self, qkv: tuple[Array, ...], last_query: Array, index: Array) -> Array:
-        windows = self.spec.windows
+    def attend(self, qkv: tuple[Array, ...], rows: inputs.Rows, index: Array) -> Array:
+        # A window counts places in the row. Examples share starts only if it hides nothing.
+        windows = () if inputs.are_trees(rows) else self.spec.windows
+        last_query = rows["last_query"]
         return attention.attend(qkv, last_query, self.distribution, self.kernel, windows, index)
 
     def logits(self, scope: Scope, hidden: Array) -> Array:

@@ -242,7 +242,7 @@ def _prefill(
     empty = distribution.constrain(jnp.zeros(shape, scope.dtype), _CACHE_AXES)
 
     def attend(cache: Cache, index: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:
-        output = backbone.attend((q, k, v), rows["last_query"], index)
+        output = backbone.attend((q, k, v), rows, index)
         return _write(cache, index, 0, k, v), output
 
     ids, positions = rows["token_ids"], rows["positions"]

@@ -41,6 +41,7 @@ def choose(step: Step, data: Dataset, training: bool) -> Trees | None:
     plain = step.make_plan(data.shape, training)
     best, seconds = None, plain.seconds * _WORTHWHILE
     width = plain.split.mesh.shards("rows")
+    room = max(plain.memory.total, search.comfortable(plain.hardware))
     for length in _lengths(plain, data):
         # No two rows' examples would fit in one, which bounds the rows of any step.
         most = math.ceil((2 * math.prod(data.shape) // length + 1) / width)
@@ -48,7 +49,6 @@ def choose(step: Step, data: Dataset, training: bool) -> Trees | None:
         plan = search.choose(replace(work, reach=data.shape[2]), plain.hardware)
         used = np.mean([math.ceil(len(forest.rows(length)) / width) for forest in forests])
         expected = plan.seconds * used / most
-        room = max(plain.memory.total, search.comfortable(plain.hardware))
         if expected < seconds and plan.memory.total <= room:
             # A longer row takes more memory, so it must gain something too.
             best, seconds = Trees(width, most, length, sharing, computed), expected * 0.99
