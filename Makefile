@@ -45,9 +45,9 @@ lint: $(VENV)/test.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(if $(DATA),$(VENV)/parity.done)
-	$(if $(DATA),,$(error Give prompts and completions, as in: make bench DATA=gsm8k_train.jsonl))
-	$(BIN)/python benchmarks/sft.py --data "$(DATA)" $(ARGS)
+bench: $(if $(DATA),environments)
+	$(if $(DATA),,$(error Give the folder of gsm8k_train.jsonl and oasst_preferences.jsonl as DATA=))
+	$(BIN)/python -m benchmarks.speed --data "$(DATA)" --keras-nlp $(KERAS_NLP_VENV)/bin/python $(ARGS)
 
 bench-gpu: $(ON_GPU)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

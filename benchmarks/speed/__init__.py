@@ -1,0 +1,1 @@
+"""kerasft beside the fastest PyTorch settings, on the same machine and the same examples."""

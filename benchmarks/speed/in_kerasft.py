@@ -1,0 +1,63 @@
+"""The jobs in kerasft. Training is the command itself, with its defaults for speed and memory."""
+
+import json
+import logging
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import kerasft
+from benchmarks.speed.results import Result, time_decoding, time_products
+from kerasft import cli
+
+Job = dict[str, Any]
+
+
+def train(job: Job, folder: Path, flags: tuple[str, ...] = ()) -> Result:
+    result = Result()
+
+    def listen(record: logging.LogRecord) -> bool:
+        """The command says what it will train once the model is loaded."""
+        if record.getMessage().startswith("Training "):
+            result.ready = time.time()
+        if saved := re.search(r"saves up to (\d+)% of the tokens", record.getMessage()):
+            result.computed = 1 - int(saved[1]) / 100
+        return True
+
+    logging.getLogger("kerasft").addFilter(listen)
+    given = [f"--{key}={job[key]}" for key in ("model", "data", "max_length", "batch_size")]
+    given += [f"--learning-rate={job['rate']}", "--scheduler=constant", "--warmup-steps=0"]
+    given += ["--lora-r=16"] * job["lora"] + ["--epochs=1", "--samples=0", *flags]
+    if status := cli.main([job["command"], *given, f"--output-dir={folder / 'run'}"]):
+        sys.exit(status)
+    (folder / "run" / "model").rename(folder / "model")
+    log = folder / "run" / "metrics.jsonl"
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    # The log was last written as the last step ended.
+    began = log.stat().st_mtime - lines[-1]["elapsed_seconds"]
+    result.steps = [(began + line["elapsed_seconds"], line["num_tokens"]) for line in lines]
+    return result
+
+
+def decode(job: Job, folder: Path) -> Result:
+    from kerasft.models.prompts import read_prompts
+
+    model = kerasft.CausalLM.from_preset(job["model"])
+
+    def generate(chats: list[Any]) -> list[list[int]]:
+        ids = [p.ids for p in read_prompts(chats, model.tokenizer, model.backbone.spec, None)[0]]
+        return model.generate(ids, max_new_tokens=job["new_tokens"], stop_token_ids=None)
+
+    return time_decoding(generate, job["prompts"])
+
+
+def multiply(job: Job, folder: Path) -> Result:
+    import jax
+
+    def product_of(*matrices: Any) -> Any:
+        a, b = jax.device_put(matrices)
+        return lambda: (a @ b).block_until_ready()
+
+    return time_products(product_of)
