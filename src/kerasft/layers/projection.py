@@ -90,7 +90,7 @@ class Projection(private_keras.OwnQuantize, Part):
 
     def forward(self, x: Array, scope: Scope) -> Array:
         matrix = self._matrix(scope, x.shape[-1])
-        y = x @ matrix
+        y = widen(x, matrix) if matrix.shape[1] > matrix.shape[0] else x @ matrix
         if lora := self.lora:
             dropped = scope.dropout(x, lora.dropout, self.place.path)
             low = checkpoint_name(dropped @ scope.read(self.lora_a) * lora.scale, PRODUCT)

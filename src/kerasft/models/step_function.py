@@ -10,6 +10,8 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
+from kerasft.ops import compiling
+
 # Groups of variables' values, in Keras's order: trainable, frozen, the optimizer's, the metrics'.
 State = tuple[Sequence[Array], ...]
 _Groups = dict[int, Sequence[Array]]
@@ -30,7 +32,10 @@ class StepFunction:
             return logs, self.divide(state)[0]
 
         results = None, {index: shardings[index] for index in changing}
-        self.compiled = jax.jit(step_in_place, donate_argnums=0, out_shardings=results)
+        options = compiling.for_training(jax.default_backend())
+        self.compiled = jax.jit(
+            step_in_place, donate_argnums=0, out_shardings=results, compiler_options=options
+        )
 
     def divide(self, state: State) -> tuple[_Groups, _Groups]:
         fixed = {index: list(group) for index, group in enumerate(state)}

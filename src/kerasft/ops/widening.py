@@ -1,4 +1,4 @@
-"""A product with few inputs and many outputs, such as LoRA's second."""
+"""A product with more outputs than inputs, such as the MLP's first or LoRA's second."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ def widen(x: Array, matrix: Array) -> Array:
     """`x @ matrix`, with a backward pass that transposes `x` and not the wide gradient.
 
     XLA's CPU compiler fuses that transpose with all that makes the gradient, and so reads several
-    arrays against their order. On some processors that is about a quarter of a LoRA step.
+    arrays against their order. On some processors that is a tenth to a quarter of a step.
     """
     return x @ matrix
 
