@@ -1,5 +1,7 @@
 """Every use of Keras's private API. `tests/test_private_keras.py` holds each to its contract."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -44,6 +46,23 @@ class NestedLayout(keras.distribution.TensorLayout):
 
     def _validate_axes(self) -> None:
         pass
+
+
+def has_schedule(optimizer: keras.optimizers.Optimizer) -> bool:
+    return isinstance(optimizer._learning_rate, keras.optimizers.schedules.LearningRateSchedule)
+
+
+@contextlib.contextmanager
+def rate_fixed(
+    optimizer: keras.optimizers.Optimizer, rate: jax.Array | None = None
+) -> Iterator[None]:
+    """Within this the optimizer takes `rate`, if there is one, in place of its schedule's."""
+    if rate is not None:
+        vars(optimizer)["_get_current_learning_rate"] = lambda: rate
+    try:
+        yield
+    finally:
+        vars(optimizer).pop("_get_current_learning_rate", None)
 
 
 class LateClipping:

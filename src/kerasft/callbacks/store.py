@@ -18,6 +18,7 @@ from kerasft.formats import checkpoints
 from kerasft.formats.checkpoints import Record
 from kerasft.formats.uploads import Check, Mirror
 from kerasft.notices import warn
+from kerasft.planning import machine
 
 _LOCK = ".checkpoints.lock"
 _UNFINISHED = ".orbax-checkpoint-tmp"
@@ -128,6 +129,7 @@ class Store:
     def _finish(self, writer: Any, record: Record, began: float, is_last: bool) -> None:
         with contextlib.closing(writer):
             writer.wait_until_finished()
+        machine.release_freed_memory()
         if hosts.is_first():
             best = record["best"] and str(record["best"]["step"])
             for path in checkpoints.saved_in(self.folder)[self._keep :]:

@@ -24,6 +24,7 @@ from kerasft.models.feed import Feed
 from kerasft.models.loop import SavedRun
 from kerasft.models.step import Step
 from kerasft.notices import count, notify, warn
+from kerasft.ops import compiling
 
 FORMAT_VERSION = 1
 _SECONDS_BETWEEN_LINES = 15
@@ -98,7 +99,7 @@ def _find(step: Step, values: Values | None, data: Dataset, paths: Sequence[epat
 def _score(step: Step, values: Values, data: Dataset) -> Scores:
     distribution, size = step.backbone.distribution, len(data.examples)
     notify(f"Scoring {count(size, 'example')} with the model as it is now, which is the reference.")
-    run = jax.jit(step.scores, static_argnums=2)
+    run = jax.jit(step.scores, static_argnums=2, compiler_options=compiling.options())
     feed = Feed(data, distribution, trees=prefixes.choose(step, data, training=False))
     scores, shown = np.zeros((2, size), np.float32), time.monotonic()
 

@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
 from kerasft.ops import compiling
+from kerasft.planning import machine
 
 # Groups of variables' values, in Keras's order: trainable, frozen, the optimizer's, the metrics'.
 State = tuple[Sequence[Array], ...]
@@ -20,21 +21,29 @@ _Groups = dict[int, Sequence[Array]]
 class StepFunction:
     def __init__(
         self,
-        step: Callable[[State, Any], tuple[Any, State]],
+        step: Callable[..., tuple[Any, State]],
         changing: Sequence[int],
         shardings: Sequence[Sequence[Sharding]],
+        given: Callable[[State], tuple[Array, ...]] = lambda state: (),
     ) -> None:
-        """`changing` has the places in the state of the groups that `step` gives new values."""
-        self._step, self._changing, self._shardings = step, changing, tuple(shardings)
+        """Wraps `step(state, data, *given(state))`.
 
-        def step_in_place(changing: _Groups, fixed: _Groups, data: Any) -> tuple[Any, _Groups]:
-            logs, state = step(_join(changing, fixed), data)
+        Args:
+            changing: The places in the state of the groups that `step` gives new values.
+            given: Runs apart from the step, so that its constants are not compiled into that.
+        """
+        self._step, self._changing, self._shardings = step, changing, tuple(shardings)
+        self._given, self._has_run = given, False
+
+        def step_in_place(changing: _Groups, fixed: _Groups, *inputs: Any) -> tuple[Any, _Groups]:
+            logs, state = step(_join(changing, fixed), *inputs)
             return logs, self.divide(state)[0]
 
-        results = None, {index: shardings[index] for index in changing}
-        options = compiling.for_training(jax.default_backend())
         self.compiled = jax.jit(
-            step_in_place, donate_argnums=0, out_shardings=results, compiler_options=options
+            step_in_place,
+            donate_argnums=0,
+            out_shardings=(None, {index: shardings[index] for index in changing}),
+            compiler_options=compiling.options(),
         )
 
     def divide(self, state: State) -> tuple[_Groups, _Groups]:
@@ -42,8 +51,12 @@ class StepFunction:
         return {index: fixed.pop(index) for index in self._changing}, dict(fixed)
 
     def __call__(self, state: State, iterator: Iterator[Any]) -> tuple[Any, State]:
-        changing, fixed = self.divide(jax.tree.map(_on_mesh, state, self._shardings))
-        logs, changed = self.compiled(changing, fixed, next(iterator))
+        state = jax.tree.map(_on_mesh, state, self._shardings)
+        changing, fixed = self.divide(state)
+        logs, changed = self.compiled(changing, fixed, next(iterator), *self._given(state))
+        if not self._has_run:
+            self._has_run = True
+            machine.release_freed_memory()
         if jax.default_backend() == "cpu":
             jax.block_until_ready(logs)  # A long queue of steps deadlocks several CPU devices.
         return logs, _join(changed, fixed)

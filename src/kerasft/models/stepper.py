@@ -88,8 +88,19 @@ class Stepper(private_keras.LoopChanges, keras.Model):
 
     def make_train_function(self, force: bool = False) -> None:
         if force or self.train_function is None:
-            slots = self.optimizer.variables
-            self.train_function = self._function(self.train_step, (0, 2, 3), slots)
+            optimizer = self.optimizer
+            rate = jax.jit(lambda slots: step.learning_rate(optimizer, slots)[1])
+
+            def at_rate(state: State, data: Any, *rate: Array) -> tuple[Sums, State]:
+                with private_keras.rate_fixed(optimizer, *rate):
+                    return self.train_step(state, data)
+
+            def given(state: State) -> tuple[Array, ...]:
+                """So the compiled step is the same for any schedule, and a cache can keep it."""
+                return (rate(state[2]),) if private_keras.has_schedule(optimizer) else ()
+
+            slots = optimizer.variables
+            self.train_function = self._function(at_rate, (0, 2, 3), slots, given=given)
 
     def make_test_function(self, force: bool = False) -> None:
         if force or self.test_function is None:
@@ -100,12 +111,12 @@ class Stepper(private_keras.LoopChanges, keras.Model):
             super().make_predict_function(force)
             self.predict_function = fetching(self.predict_function)
 
-    def _function(self, step: Any, changing: Sequence[int], *slots: Any) -> Any:
+    def _function(self, step: Any, changing: Sequence[int], *slots: Any, **more: Any) -> Any:
         groups = self.trainable_variables, self.non_trainable_variables, *slots
         shardings = [
             [v.value.sharding for v in group] for group in (*groups, self.metrics_variables)
         ]
-        function = StepFunction(step, changing, shardings)
+        function = StepFunction(step, changing, shardings, **more)
         return function.eager if self.run_eagerly or not self.jit_compile else function
 
     def train_step(self, state: State, data: Any) -> tuple[Sums, State]:

@@ -1,5 +1,6 @@
 """Describes the devices that are here."""
 
+import ctypes
 import functools
 import os
 import re
@@ -71,6 +72,12 @@ def peak_bytes() -> int:
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     resident *= 1 if sys.platform == "darwin" else 1024
     return int(max(each.get("peak_bytes_in_use", 0) for each in stats) or resident)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what other threads have freed, such as the compiler's and a checkpoint's."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def host_bytes() -> int:

@@ -133,8 +133,9 @@ def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> 
     import keras
 
     import kerasft
-    from kerasft.runs import plan
+    from kerasft.runs import plan, programs
 
+    programs.keep()
     if settings.mesh:
         keras.distribution.set_distribution(kerasft.distribute(devices=None, **settings.mesh))
     dtype = dtype or settings.dtype or plan.default_dtype(plan.here(settings))
