@@ -79,3 +79,14 @@ def test_a_step_that_raises_leaves_the_weights():
     with pytest.raises(ArithmeticError):
         model.fit(np.ones((2, 1)), np.ones((2, 1)), verbose=0)
     np.testing.assert_equal(model.get_weights(), before)
+
+
+def test_a_fixed_rate_stands_in_for_the_schedule_and_is_then_forgotten():
+    optimizer = keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(0.5, 10**6))
+    weight = keras.Variable(0.0)
+    assert private_keras.has_schedule(optimizer)
+    assert not private_keras.has_schedule(keras.optimizers.SGD(0.5))
+    with private_keras.rate_fixed(optimizer, jnp.array(2.0)):
+        optimizer.apply([jnp.array(1.0)], [weight])
+    optimizer.apply([jnp.array(1.0)], [weight])
+    assert float(weight.value) == pytest.approx(-2.5)

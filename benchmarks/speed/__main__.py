@@ -37,7 +37,7 @@ def _arguments() -> argparse.Namespace:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--works", nargs="+", choices=_PEERS, default=list(_PEERS))
     add("--rounds", type=int, default=3)
-    add("--all-peers", action="store_true", help="tries every PyTorch setting in the first round")
+    add("--search", nargs="+", choices=_PEERS, default=[], help="works to try every peer on")
     add("--chart", type=Path, help="an SVG file to write")
     return parser.parse_args()
 
@@ -59,7 +59,7 @@ class _Bench:
     def measure(self, work: str) -> report.Work:
         job = jobs.make(work, *self._sources)
         found = report.Work(job)
-        peers = _PEERS[work][: None if self._arguments.all_peers else 1]
+        peers = _PEERS[work][: None if work in self._arguments.search else 1]
         if work == "start":
             for system in "kerasft", *peers:
                 self._run(system, "train", job)

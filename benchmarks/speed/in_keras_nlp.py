@@ -10,6 +10,7 @@ import numpy as np
 
 import kerasft
 from benchmarks.speed.results import Result
+from benchmarks.speed.rows import trained_rows
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.formats.preset import Preset
 
@@ -20,7 +21,8 @@ _CONVERT = (
 
 def _rows(job: dict[str, Any], tokenizer: Tokenizer) -> tuple[dict[str, Any], Any, Any]:
     """The inputs, the targets and their weights, as long as the longest example."""
-    data = kerasft.load_dataset(job["data"], tokenizer, batch_size=1, packing=False)
+    rows = trained_rows(job)
+    data = kerasft.load_dataset(rows, tokenizer, batch_size=1, packing=False)
     names = "token_ids", "padding_mask", "target_ids", "target_weights"
     ids, mask, targets, weights = (
         np.stack([np.ravel(batch[name])[: data.longest_example] for batch in data])

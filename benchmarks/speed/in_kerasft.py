@@ -29,7 +29,11 @@ def train(job: Job, folder: Path, flags: tuple[str, ...] = ()) -> Result:
     logging.getLogger("kerasft").addFilter(listen)
     given = [f"--{key}={job[key]}" for key in ("model", "data", "max_length", "batch_size")]
     given += [f"--learning-rate={job['rate']}", "--scheduler=constant", "--warmup-steps=0"]
-    given += ["--lora-r=16"] * job["lora"] + ["--epochs=1", "--samples=0", *flags]
+    given += ["--lora-r=16"] * job["lora"] + [
+        f"--max-steps={len(job['steps'])}",
+        "--samples=0",
+        *flags,
+    ]
     if status := cli.main([job["command"], *given, f"--output-dir={folder / 'run'}"]):
         sys.exit(status)
     (folder / "run" / "model").rename(folder / "model")

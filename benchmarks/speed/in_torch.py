@@ -1,7 +1,6 @@
 """The jobs in transformers and PEFT, as a plain loop with nothing in it that could be left out."""
 
 import functools
-import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 import transformers
 
 from benchmarks.speed.results import Result, time_decoding, time_products
+from benchmarks.speed.rows import Rows, read, trained_rows
 
 Job = dict[str, Any]
 _BETA = 0.1
@@ -35,11 +35,7 @@ def lora() -> peft.LoraConfig:
     return peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
 
 
-def read(path: str) -> list[dict[str, Any]]:
-    return list(map(json.loads, Path(path).read_text().splitlines()))
-
-
-def _examples(path: str, tokenizer: Any) -> list[list[Example]]:
+def _examples(rows: Rows, tokenizer: Any) -> list[list[Example]]:
     """Each row's one example, or its chosen and its rejected."""
 
     def example(prompt: list[Any], reply: list[Any]) -> Example:
@@ -48,7 +44,7 @@ def _examples(path: str, tokenizer: Any) -> list[list[Example]]:
         return Example(ids, range(len(start), len(ids) - ids[::-1].index(tokenizer.eos_token_id)))
 
     sides = ("completion", "chosen", "rejected")
-    return [[example(row["prompt"], row[s]) for s in sides if s in row] for row in read(path)]
+    return [[example(row["prompt"], row[s]) for s in sides if s in row] for row in rows]
 
 
 def _scores(model: Any, examples: list[Example], plain_loss: bool = False) -> torch.Tensor:
@@ -100,7 +96,7 @@ def _losses(
 
 def train(job: Job, folder: Path, compiled: bool = False, **options: Any) -> Result:
     model, tokenizer = load(job)
-    blocks, rows = model.model.layers, _examples(job["data"], tokenizer)
+    blocks, rows = model.model.layers, iter(_examples(trained_rows(job), tokenizer))
     model = (peft.get_peft_model(model, lora()) if job["lora"] else model).train()
     for block in blocks if compiled else ():
         block.compile(dynamic=True)
@@ -108,7 +104,7 @@ def train(job: Job, folder: Path, compiled: bool = False, **options: Any) -> Res
     optimizer = torch.optim.AdamW(weights, job["rate"], weight_decay=0, fused=True)
     result, tokens = Result(ready=time.time()), 0
     for numbers in job["steps"]:
-        step = [rows[number] for number in numbers]
+        step = [next(rows) for _ in numbers]
         for loss in _losses(model, step, **options):
             loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
@@ -145,7 +141,7 @@ def score(job: Job, folder: Path, trained: str | None = None) -> Result:
         adapted = trained and peft.PeftModel.from_pretrained(model, trained)
         model = adapted or peft.get_peft_model(model, lora())
     with torch.no_grad():
-        return Result(loss=float(sum(_losses(model, _examples(job["held_out"], tokenizer)))))
+        return Result(loss=float(sum(_losses(model, _examples(read(job["held_out"]), tokenizer)))))
 
 
 def multiply(job: Job, folder: Path) -> Result:

@@ -10,10 +10,11 @@ import trl
 
 from benchmarks.speed import in_torch
 from benchmarks.speed.results import Result
+from benchmarks.speed.rows import trained_rows
 
 
 def train(job: dict[str, Any], folder: Path, defaults: bool = False, pack: bool = False) -> Result:
-    is_dpo, rows = job["command"] == "dpo", in_torch.read(job["data"])
+    is_dpo, rows = job["command"] == "dpo", trained_rows(job)
 
     class Trainer(trl.DPOTrainer if is_dpo else trl.SFTTrainer):
         tokens = 0

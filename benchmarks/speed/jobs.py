@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.speed.rows import Rows, read
 from kerasft.data.dataset import Dataset
 from kerasft.planning import hardware, speed
 from kerasft.runs import demo_data, plan, preparation
 from kerasft.runs.settings import read_settings
 
 Job = dict[str, Any]
-Rows = list[dict[str, Any]]
 
-# Enough to fill two of kerasft's default steps. DPO's is a short epoch, and the start's is one row.
-_EXAMPLES = {"lora": 44, "full": 44, "system": 28, "dpo": 12, "start": 3}
+_STEPS = {"lora": 2, "full": 2, "system": 3}
+_EXAMPLES = {"dpo": 24, "start": 3}
 _RATES = {"full": 2e-5, "dpo": 1e-4}
 _HELD_OUT = 8
 _SYSTEM_TOKENS = 300
@@ -34,16 +34,16 @@ def make(work: str, model: str, gsm8k: Path, oasst: Path, folder: Path) -> Job:
         return job | {"prompts": prompts, "new_tokens": _NEW_TOKENS, "operations": operations}
     job |= {"command": "dpo" if work == "dpo" else "sft", "rate": _RATES.get(work, 2e-4)}
     rows = (
-        _read(oasst) if work == "dpo" else _orders(model) if work == "system" else _problems(gsm8k)
+        read(oasst) if work == "dpo" else _orders(model) if work == "system" else _problems(gsm8k)
     )
     return _training(job, rows, folder)
 
 
 def _training(job: Job, rows: Rows, folder: Path) -> Job:
-    """The first examples, in steps of the size that kerasft chooses for all the rows."""
+    """Steps of the size that kerasft chooses for all the rows: the first few, or a short epoch."""
     work = job["work"]
     paths = {name: folder / f"{work}-{name}.jsonl" for name in ("all", "data", "held_out")}
-    parts = rows, rows[: _EXAMPLES[work]], rows[-_HELD_OUT:]
+    parts = rows, rows[: _EXAMPLES.get(work, -_HELD_OUT)], rows[-_HELD_OUT:]
     for path, part in zip(paths.values(), parts, strict=True):
         path.write_text("".join(json.dumps(row) + "\n" for row in part))
     whole = _load(model=job["model"], data=str(paths.pop("all")))
@@ -53,12 +53,13 @@ def _training(job: Job, rows: Rows, folder: Path) -> Job:
         "batch_size": 1 if work == "start" else whole.batch_size,
     }
     data = _load(**{key: job[key] for key in ("model", "data", "max_length", "batch_size")})
-    steps = [data.examples.table["record"][data.numbers(step)] for step in range(len(data))]
-    lengths = data.examples.lengths
-    tokens, targets = lengths.sum(), sum(np.count_nonzero(b["target_weights"]) for b in data)
+    steps = [data.numbers(step) for step in range(_STEPS.get(work, len(data)))]
+    examples = [side for step in steps for n in step for side in data.examples[n].sides()]
+    lengths = np.array([len(example) for example in examples])
+    tokens, targets = lengths.sum(), sum(example.trained.sum() for example in examples)
     operations = _operations(job, (lengths**2).sum() / 2 / tokens, targets / tokens)
     return job | {
-        "steps": [step.tolist() for step in steps],
+        "steps": [data.examples.table["record"][step].tolist() for step in steps],
         "tokens": int(tokens),
         # The reference adds a third pass to LoRA's two.
         "operations": float(operations) * (1.5 if work == "dpo" else 1),
@@ -80,10 +81,6 @@ def _load(**given: Any) -> Dataset:
     return preparation.load_data(settings, preset)[0]
 
 
-def _read(path: Path) -> Rows:
-    return list(map(json.loads, path.read_text().splitlines()))
-
-
 def _turns(pairs: Iterable[tuple[str, str]], *before: dict[str, str]) -> Rows:
     return [
         {
@@ -95,7 +92,7 @@ def _turns(pairs: Iterable[tuple[str, str]], *before: dict[str, str]) -> Rows:
 
 
 def _problems(path: Path) -> Rows:
-    return _turns((row["question"], row["answer"]) for row in _read(path))
+    return _turns((row["question"], row["answer"]) for row in read(path))
 
 
 def _orders(model: str) -> Rows:

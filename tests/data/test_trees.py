@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kerasft.data.rows import Sharing, build_rows
 from kerasft.data.store import Tokens
-from kerasft.data.trees import Forest
+from kerasft.data.trees import Forest, Trees
 
 LENGTH = 20
 
@@ -55,3 +55,11 @@ def test_one_long_row_holds_each_shared_token_once(examples):
 def test_the_rows_are_within_the_bound_that_sets_the_shape(examples):
     rows = Forest(examples, Sharing.ALL).rows(LENGTH)
     assert len(rows) <= 2 * sum(map(len, examples)) // LENGTH + 1
+
+
+def test_a_step_takes_the_quickest_length_that_holds_its_examples():
+    def length_for(*sizes):
+        forest = Forest([example([size], [1] * (size - 1)) for size in sizes], Sharing.ALL)
+        return Trees(1, 9, {8: 1.0, 20: 2.5}, Sharing.ALL, 1).length_for(forest)
+
+    assert [length_for(7, 6), length_for(7, 6, 5), length_for(9)] == [8, 20, 20]

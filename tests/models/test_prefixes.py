@@ -1,5 +1,7 @@
 """Computing a shared start once changes neither the loss nor the gradients."""
 
+import re
+
 import jax
 import keras
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import kerasft
 from kerasft import losses
 from kerasft.callbacks import Checkpoint, MetricsLog
+from kerasft.models import prefixes
 from kerasft.ops.attention.splash import Splash
 from tests import small_run, tiny
 
@@ -78,6 +81,27 @@ def test_the_update_is_the_same(llama, mesh, rank, caplog):
 )
 def test_preferences_learn_the_same(llama, loss, caplog):
     assert_same_update(llama, caplog, loss=loss)
+
+
+@pytest.mark.parametrize("mesh", [ONE, pytest.param({"fsdp": 2, "tensor": 4}, marks=slow)])
+def test_steps_may_differ_in_length_where_that_repays_compiling(llama, mesh, monkeypatch, caplog):
+    def learned(share):
+        model, _ = ready(llama, share, losses.DPO())
+        model.optimizer.learning_rate = 0.05
+        rows = with_system_prompts(tiny.preferences(4))
+        rows[0]["prompt"][0]["content"] *= 3
+        model.fit(
+            kerasft.load_dataset(rows, model.tokenizer, batch_size=1, packing=False), verbose=0
+        )
+        return tiny.snapshot(model.trainable_weights)
+
+    keras.distribution.set_distribution(kerasft.distribute(**mesh))
+    monkeypatch.setitem(prefixes._COMPILING, "cpu", 0)
+    found = learned(True)
+    assert re.search(r"in rows of \d+ or \d+ tokens", caplog.text)
+    assert caplog.text.count("A step takes about") == 2
+    for name, expected in learned(False).items():
+        np.testing.assert_allclose(found[name], expected, atol=1e-6, err_msg=name)
 
 
 @slow

@@ -110,21 +110,23 @@ class Dataset:
         """Those of a step's examples."""
         return [number for row in self._packed(step) for number in row]
 
-    def _as_trees(self, step: int, trees: Trees) -> list[list[int]]:
+    def _as_trees(self, step: int, trees: Trees) -> tuple[list[list[int]], int]:
         numbers = self.numbers(step)
-        rows = Forest([self.examples[n] for n in numbers], trees.sharing).rows(trees.length)
+        forest = Forest([self.examples[n] for n in numbers], trees.sharing)
         dealt: list[list[int]] = [[]] * (trees.width * trees.micro_batches)
-        for index, row in enumerate(rows):
+        for index, row in enumerate(forest.rows(length := trees.length_for(forest))):
             micro_batch, place = divmod(index, trees.width)
             dealt[place * trees.micro_batches + micro_batch] = [numbers[i] for i in row]
-        return dealt
+        return dealt, length
 
     def rows(self, step: int, places: range, trees: Trees | None = None) -> Batch:
         """Only some rows of a step, as `[rows, length]`. Those past its end are empty."""
-        every = self._as_trees(step, trees) if trees else self._packed(step)
+        every, length = (
+            self._as_trees(step, trees) if trees else (self._packed(step), self._row_length)
+        )
         numbers = [every[place] if place < len(every) else [] for place in places]
         rows = [[self.examples[number] for number in row] for row in numbers]
-        form = (trees.length, trees.sharing) if trees else (self._row_length, Sharing.NONE)
+        form = length, trees.sharing if trees else Sharing.NONE
         batch = build_rows(rows, *form)
         if self.corpus.kind != "demos":
             batch |= describe_pairs(rows, numbers, *form)

@@ -1,7 +1,8 @@
 """Packs one step's examples again, into as few rows as they need when they share their starts."""
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +21,15 @@ class Trees:
 
     width: int
     micro_batches: int
-    length: int
+    # The lengths that rows may have, each with a micro-batch's expected seconds.
+    lengths: Mapping[int, float]
     sharing: Sharing
     # About how many of the examples' tokens are left to compute, as a share.
     computed: float
+
+    def length_for(self, forest: "Forest") -> int:
+        """That in which these examples are expected to take least time."""
+        return min(self.lengths, key=lambda n: forest.turns(n, self.width) * self.lengths[n])
 
 
 class Forest:
@@ -42,6 +48,15 @@ class Forest:
     def tokens(self) -> int:
         """Those that are left if all the examples are in one row."""
         return int(self._sizes.sum() - self._links.sum())
+
+    @property
+    def longest(self) -> int:
+        """The shortest row that holds any one of the examples."""
+        return int(self._sizes.max())
+
+    def turns(self, length: int, width: int) -> float:
+        """How many micro-batches of `width` rows they fill."""
+        return math.ceil(len(self.rows(length)) / width) if length >= self.longest else math.inf
 
     def rows(self, length: int) -> list[list[int]]:
         """Each row's examples, by index. No two rows' examples would fit in one, unshared."""

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kerasft.data.dataset import Dataset
 from kerasft.data.rows import Sharing
@@ -19,6 +20,11 @@ _LENGTHS = 12
 _WORTHWHILE = 0.97
 # Without sharing, this much more work is worth a notice.
 _NOTEWORTHY = 0.8
+# Each length is compiled apart, and must save this many seconds in an epoch.
+_MOST_SHAPES, _COMPILING = 3, {"cpu": 15, "gpu": 120, "tpu": 120}
+
+# For each length, the expected seconds of each sampled step.
+_Seconds = dict[int, NDArray[np.float64]]
 
 
 def choose(step: Step, data: Dataset, training: bool) -> Trees | None:
@@ -39,25 +45,66 @@ def choose(step: Step, data: Dataset, training: bool) -> Trees | None:
             )
         return None
     plain = step.make_plan(data.shape, training)
-    best, seconds = None, plain.seconds * _WORTHWHILE
-    width = plain.split.mesh.shards("rows")
+    width, least = plain.split.mesh.shards("rows"), _longest_tree(data)
+    costs = _costs(plain, data, _lengths(plain, least, min(forest.longest for forest in forests)))
+    seconds = {n: np.array([f.turns(n, width) for f in forests]) * costs[n] for n in costs}
+    lengths, expected = _pick(seconds, least, _COMPILING[plain.hardware.platform] / len(data))
+    if expected >= plain.seconds * _WORTHWHILE:
+        return None
+    if training:
+        notify(
+            "Starts that a step's examples share are computed once, in rows of "
+            f"{' or '.join(f'{n:,}' for n in lengths)} tokens. That saves up to "
+            f"{1 - computed:.0%} of the tokens."
+        )
+    most = _most_micro_batches(data, lengths[0], width)
+    return Trees(width, most, {n: costs[n] for n in lengths}, sharing, computed)
+
+
+def _pick(seconds: _Seconds, least: int, price: float) -> tuple[list[int], float]:
+    """A length that holds any example, and others that save a step `price` seconds or more.
+
+    Returns:
+        The lengths in order, and a step's expected seconds.
+    """
+    chosen, expected = list[int](), math.inf
+    for length in (length for length in seconds if length >= least):
+        # A longer row takes more memory, so it must gain something too.
+        if seconds[length].mean() < expected * 0.99:
+            chosen, expected = [length], seconds[length].mean()
+    while 0 < len(chosen) < _MOST_SHAPES:
+        so_far = np.min([seconds[length] for length in chosen], axis=0)
+        mean, length = min((np.minimum(so_far, each).mean(), n) for n, each in seconds.items())
+        if mean > min(expected * _WORTHWHILE, expected - price):
+            break
+        chosen, expected = [*chosen, length], mean
+    return sorted(chosen), expected
+
+
+def _costs(plain: search.Plan, data: Dataset, lengths: list[int]) -> dict[int, float]:
+    """A micro-batch's expected seconds, for the lengths that there is room for."""
+    costs, width = {}, plain.split.mesh.shards("rows")
     room = max(plain.memory.total, search.comfortable(plain.hardware))
-    for length in _lengths(plain, data):
-        # No two rows' examples would fit in one, which bounds the rows of any step.
-        most = math.ceil((2 * math.prod(data.shape) // length + 1) / width)
+    for length in lengths:
+        most = _most_micro_batches(data, length, width)
         work = replace(plain.work, batch_size=width, accumulation_steps=most, length=length)
         plan = search.choose(replace(work, reach=data.shape[2]), plain.hardware)
-        used = np.mean([math.ceil(len(forest.rows(length)) / width) for forest in forests])
-        expected = plan.seconds * used / most
-        if expected < seconds and plan.memory.total <= room:
-            # A longer row takes more memory, so it must gain something too.
-            best, seconds = Trees(width, most, length, sharing, computed), expected * 0.99
-    if best and training:
-        notify(
-            f"Starts that a step's examples share are computed once, in rows of {best.length:,} "
-            f"tokens. That saves up to {1 - computed:.0%} of the tokens."
-        )
-    return best
+        if plan.memory.total <= room:
+            costs[length] = plan.seconds / most
+    return costs
+
+
+def _most_micro_batches(data: Dataset, length: int, width: int) -> int:
+    """No two rows' examples would fit in one, which bounds the rows of any step."""
+    return math.ceil((2 * math.prod(data.shape) // length + 1) / width)
+
+
+def _longest_tree(data: Dataset) -> int:
+    """A bound on the tokens that one example takes, when its two sides share their start."""
+    lengths = data.examples.lengths
+    looked_at, rest = np.split(np.argsort(lengths)[::-1], [_EXAMPLES])
+    forest = Forest([data.examples[number] for number in looked_at], Sharing.WITHIN_EXAMPLES)
+    return int(lengths[rest].max(initial=forest.longest))
 
 
 def _sample(data: Dataset) -> list[list[int]]:
@@ -67,12 +114,11 @@ def _sample(data: Dataset) -> list[list[int]]:
     return [data.numbers(index * whole // count) for index in range(count)]
 
 
-def _lengths(plain: search.Plan, data: Dataset) -> list[int]:
-    """From what holds any example, to the tokens that a device may take at a time."""
+def _lengths(plain: search.Plan, *least: int) -> list[int]:
+    """From each of `least` to the tokens that a device may take at a time."""
     split, unit = plain.split, 32 if plain.hardware.platform == "cpu" else 128
     most = search.most_tokens(plain.work, split.mesh, plain.hardware)
-    least = int(data.examples.lengths.max())
-    lengths = np.geomspace(least, max(most, least), _LENGTHS)
+    lengths = np.geomspace(least, max(most, *least), _LENGTHS).ravel()
     return sorted({unit * math.ceil(round(length) / unit) for length in lengths})
 
 

@@ -33,7 +33,7 @@ class StepFunction:
             given: Runs apart from the step, so that its constants are not compiled into that.
         """
         self._step, self._changing, self._shardings = step, changing, tuple(shardings)
-        self._given, self._has_run = given, False
+        self._given, self._shapes = given, set[str]()
 
         def step_in_place(changing: _Groups, fixed: _Groups, *inputs: Any) -> tuple[Any, _Groups]:
             logs, state = step(_join(changing, fixed), *inputs)
@@ -52,11 +52,11 @@ class StepFunction:
 
     def __call__(self, state: State, iterator: Iterator[Any]) -> tuple[Any, State]:
         state = jax.tree.map(_on_mesh, state, self._shardings)
-        changing, fixed = self.divide(state)
-        logs, changed = self.compiled(changing, fixed, next(iterator), *self._given(state))
-        if not self._has_run:
-            self._has_run = True
-            machine.release_freed_memory()
+        (changing, fixed), data = self.divide(state), next(iterator)
+        logs, changed = self.compiled(changing, fixed, data, *self._given(state))
+        if (shapes := str([x.shape for x in jax.tree.leaves(data)])) not in self._shapes:
+            self._shapes.add(shapes)
+            machine.release_freed_memory()  # The step has just been compiled.
         if jax.default_backend() == "cpu":
             jax.block_until_ready(logs)  # A long queue of steps deadlocks several CPU devices.
         return logs, _join(changed, fixed)
