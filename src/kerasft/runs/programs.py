@@ -15,7 +15,7 @@ from kerasft.data import cache
 
 def keep() -> None:
     """Leaves alone a cache that the user has set up."""
-    if jax.config.jax_compilation_cache_dir or not _is_safe():
+    if jax.config.values["jax_compilation_cache_dir"] or not _is_safe():
         return
     folder = cache.root().with_name(f"programs-{_processor()}")
     with contextlib.suppress(OSError):
