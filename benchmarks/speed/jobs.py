@@ -18,7 +18,7 @@ from kerasft.runs.settings import read_settings
 Job = dict[str, Any]
 
 _STEPS = {"lora": 2, "full": 2, "system": 3}
-_EXAMPLES = {"dpo": 24, "start": 3}
+_EXAMPLES = {"dpo": 16, "start": 3}
 _RATES = {"full": 2e-5, "dpo": 1e-4}
 _HELD_OUT = 8
 _SYSTEM_TOKENS = 300

@@ -20,7 +20,7 @@ from kerasft.models.backbone import Backbone
 from kerasft.ops.attention.cached import attend_to_cache
 from kerasft.ops.sampling import sample
 
-# The keys and the values, each `[depth, rows, kv_heads, capacity, head_dim]`.
+# The keys and the values, as `attend_to_cache` takes them, under an axis of blocks.
 Cache = tuple[Array, Array]
 _CACHE_AXES = ("layers", "rows", "heads", "length", None)
 _SHORTEST_BUCKET = 64
@@ -52,7 +52,7 @@ class _Request(NamedTuple):
 
 
 class Generator:
-    """Sizes are rounded up to powers of two, so that few shapes are ever compiled."""
+    """Sizes are rounded up, so that few shapes are ever compiled."""
 
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone
@@ -141,7 +141,10 @@ class Generator:
         """`chosen` indexes the prompts of one batch, longest first."""
         vocabulary = self._backbone.spec.vocabulary_size
         settings = sampling.temperature, sampling.top_k or vocabulary, sampling.top_p
-        length = _bucket(len(prompts[chosen[0]]), _SHORTEST_BUCKET)
+        length = _bucket(longest := len(prompts[chosen[0]]), _SHORTEST_BUCKET)
+        if self._backbone.hardware.platform == "cpu" and length > _SHORTEST_BUCKET:
+            # There, reading the padding takes longer than compiling another shape.
+            length = longest + -longest % max(length // 8, _SHORTEST_BUCKET // 2)
         token_ids, mask = np.zeros((rows, length), np.int32), np.zeros((rows, length), bool)
         for row, index in enumerate(chosen):
             token_ids[row, -len(prompts[index]) :] = prompts[index]
@@ -245,15 +248,14 @@ def _prefill(
         output = backbone.attend((q, k, v), rows, index)
         return _write(cache, index, 0, k, v), output
 
-    ids, positions = rows["token_ids"], rows["positions"]
+    ids, positions, cache = rows["token_ids"], rows["positions"], (empty.swapaxes(3, 4), empty)
     lengths = request.padding_mask.sum(1, keepdims=True)
-    hidden, cache = backbone.decode(scope, ids, positions, lengths, attend, (empty, empty))
+    hidden, cache = backbone.decode(scope, ids, positions, lengths, attend, cache)
     return hidden[:, -1], cache
 
 
 def _write(cache: Cache, index: Array, slot: Array | int, key: Array, value: Array) -> Cache:
-    keys, values = (
-        lax.dynamic_update_slice(stored, new.swapaxes(1, 2)[None], (index, 0, 0, slot, 0))
-        for stored, new in zip(cache, (key, value), strict=True)
+    return (
+        lax.dynamic_update_slice(cache[0], key.transpose(0, 2, 3, 1)[None], (index, 0, 0, 0, slot)),
+        lax.dynamic_update_slice(cache[1], value.swapaxes(1, 2)[None], (index, 0, 0, slot, 0)),
     )
-    return keys, values

@@ -15,11 +15,12 @@ def attend_to_cache(
 
     Args:
         query: `[rows, 1, heads, head_dim]`.
-        keys, values: `[rows, kv_heads, capacity, head_dim]`.
+        keys: `[rows, kv_heads, head_dim, capacity]`, which a CPU multiplies without reordering.
+        values: `[rows, kv_heads, capacity, head_dim]`.
         visible: `[rows, capacity]`.
     """
     grouped = query.reshape(*keys.shape[:2], -1, query.shape[-1])
-    scores = capped(dot("rhqd,rhkd->rhqk", grouped, keys), cap)
+    scores = capped(dot("rhqd,rhdk->rhqk", grouped, keys), cap)
     scores = jnp.where(visible[:, None, None], scores, HIDDEN)
     weights = jax.nn.softmax(scores).astype(values.dtype)
     return dot("rhqk,rhkd->rhqd", weights, values).astype(query.dtype).reshape(query.shape)
