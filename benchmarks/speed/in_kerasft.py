@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -11,12 +12,15 @@ from typing import Any
 import kerasft
 from benchmarks.speed.results import Result, time_decoding, time_products
 from kerasft import cli
+from kerasft.data import cache
 
 Job = dict[str, Any]
 
 
 def train(job: Job, folder: Path, flags: tuple[str, ...] = ()) -> Result:
     result = Result()
+    # An earlier round has left the reference's scores there, and that pass is to be timed.
+    shutil.rmtree(cache.root() / "references", ignore_errors=True)
 
     def listen(record: logging.LogRecord) -> bool:
         """The command says what it will train once the model is loaded."""
