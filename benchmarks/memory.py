@@ -33,6 +33,7 @@ class Case(NamedTuple):
     mesh: str
     gradient_checkpointing: bool
     quantize: str | None = None
+    source_length: int = 0
 
 
 CASES = [
@@ -58,16 +59,20 @@ CASES = [
     Case("Mixtral-8x7B", 16, "float32", 8, 2048, "fsdp=8", True, "nf4"),
     Case("Mixtral-8x7B", None, "float32", 4, 4096, "fsdp=4,tensor=2", False),
     Case("Qwen3-30B-A3B", 4, "bfloat16", 8, 4096, "fsdp=8", True, "int8"),
+    Case("T5-small", None, "float32", 8, 128, "fsdp=1", False, source_length=512),
+    Case("Flan-T5-XL", 16, "float32", 8, 1024, "fsdp=4,tensor=2", False, source_length=1024),
 ]
 
 
-def plan_for(model: str, devices: hardware.Hardware, length: int, **flags: object) -> search.Plan:
+def plan_for(
+    model: str, devices: hardware.Hardware, length: int, source_length: int = 0, **flags: object
+) -> search.Plan:
     """What `kerasft plan` chooses."""
     settings = read_settings(flags)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shapes.CONFIGS[model]))
         work = planning.work_for(
-            settings, Preset(folder), devices, (settings.batch_size, 1, length)
+            settings, Preset(folder), devices, (settings.batch_size, 1, length), source_length
         )
     return search.choose(work, devices)
 
@@ -103,10 +108,11 @@ def main() -> None:
     print(f"| {' | '.join(names)} |\n|{'---|' * len(names)}")
     for case in CASES:
         planned, compiled = compare(case)
+        lengths = " and ".join(f"{n:,}" for n in (case.source_length, case.length) if n)
         cells = (
             *(case.model, f"LoRA {case.lora_r}" if case.lora_r else "all"),
             ", ".join(filter(None, (case.dtype, case.quantize))),
-            *(f"{case.batch_size} x {case.length:,}", case.mesh),
+            *(f"{case.batch_size} x {lengths}", case.mesh),
             "yes" if case.gradient_checkpointing else "no",
             *(f"{size / 2**30:.2f}" for size in (planned, compiled)),
             f"{planned / compiled - 1:+.0%}",

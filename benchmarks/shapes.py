@@ -9,9 +9,10 @@ import kerasft  # isort: skip (it selects the backend)
 import keras
 
 from kerasft.data.rows import build_rows, grouped
+from kerasft.data.sides import rows as side_rows
 from kerasft.distribution import mesh
-from kerasft.models.backbone import Backbone
 from kerasft.models.origin import Origin
+from kerasft.models.placement import backbone_class
 from kerasft.models.step_function import StepFunction
 from kerasft.ops.attention import choice
 from kerasft.ops.quantization import SCHEMES
@@ -45,6 +46,9 @@ CONFIGS = {
     "Phi-3-mini": {"model_type": "phi3"},
     "Falcon-7B": {"model_type": "falcon"},
     "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128},
+    "T5-small": {"model_type": "t5"},
+    "Flan-T5-XL": {"model_type": "t5", "d_model": 2048, "d_ff": 5120, "num_heads": 32}
+    | {"num_layers": 24, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     "Llama-3-70B": _llama(128256, 8192, 28672, 80, 64, 8),
 }
 
@@ -60,7 +64,8 @@ def traced_step(
     built = []
 
     def build() -> None:
-        built.append(backbone := Backbone(config, dtype, plan.hardware, SCHEMES.get(quantize)))
+        kind = backbone_class(config)
+        built.append(backbone := kind(config, dtype, plan.hardware, SCHEMES.get(quantize)))
         if work.has_lora:
             backbone.enable_lora(next(t.shape[-1] for t in work.tensors if t.axes[-1] == "rank"))
 
@@ -70,7 +75,9 @@ def traced_step(
 
     with distribution.scope():
         jax.eval_shape(build)
-        model = kerasft.CausalLM(built[0], Origin(config))
+        model = (kerasft.Seq2SeqLM if work.spec.encoder else kerasft.CausalLM)(
+            built[0], Origin(config)
+        )
         model.backbone.check_memory = False
         if fused:
             model.backbone.kernel = choice.fused(plan.hardware.fused_kernel, work.spec.score_cap)
@@ -80,7 +87,11 @@ def traced_step(
         groups += model.optimizer.variables, model.metrics_variables
         state = tuple([abstract(variable) for variable in group] for group in groups)
         width, steps = shape.padded_batch(work.batch_size, work.accumulation_steps)
-        rows = build_rows([[]] * (width * steps), work.length)
+        empty = [[]] * (width * steps)
+        if work.spec.encoder:
+            rows = side_rows.build_rows(empty, work.source_length, work.length, start_id=0)
+        else:
+            rows = build_rows(empty, work.length)
         rows = grouped(rows | {"row_seeds": np.zeros((width * steps, 1), np.int32)}, width)
         layout = distribution.get_data_layout((width,)).backend_layout
         batch = {

@@ -30,7 +30,7 @@ import pytest
 
 import kerasft
 from kerasft.formats.preset import Preset
-from tests import compile_cache, tiny
+from tests import compile_cache, tiny, tiny_t5
 
 compile_cache.turn_on()
 hypothesis.settings.register_profile(
@@ -74,6 +74,11 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gpt2(tmp_path_factory):
     return tiny.write_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
+def t5(tmp_path_factory):
+    return tiny_t5.write(tmp_path_factory.mktemp("t5"))
 
 
 @pytest.fixture(params=["llama", "gpt2"])

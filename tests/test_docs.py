@@ -7,7 +7,7 @@ import keras
 import pytest
 
 from kerasft.cli import build_parser, main
-from tests import snippets, tiny
+from tests import snippets, tiny, tiny_t5
 
 MODEL = re.compile(r"(hf://)?HuggingFaceTB/SmolLM2-135M-Instruct")
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in snippets.ROOT.glob("docs/*.md"))]
@@ -26,6 +26,10 @@ def folder(tmp_path, llama, monkeypatch):
     (tmp_path / "examples").mkdir()
     for path in snippets.ROOT.glob("examples/*.*"):
         (tmp_path / "examples" / path.name).write_text(MODEL.sub(str(llama), path.read_text()))
+    tiny_t5.write_t5x_folder(tmp_path / "checkpoint_1000", tiny_t5.parameters())
+    # A folder of that name comes before the hub's.
+    (tmp_path / "google").mkdir()
+    tiny_t5.write(tmp_path / "google" / "flan-t5-small")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

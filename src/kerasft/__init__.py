@@ -14,11 +14,12 @@ from kerasft import backend
 from kerasft.errors import DivergedError, InputError, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from kerasft import callbacks, losses, optimizers
+    from kerasft import callbacks, formats, losses, optimizers
     from kerasft.data.loading import load_dataset
     from kerasft.distribution.mesh import distribute
     from kerasft.families.custom import register_family
     from kerasft.models.causal_lm import CausalLM
+    from kerasft.models.seq2seq_lm import Seq2SeqLM
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,8 +27,10 @@ __all__ = [
     "DivergedError",
     "InputError",
     "OutOfMemoryError",
+    "Seq2SeqLM",
     "callbacks",
     "distribute",
+    "formats",
     "load_dataset",
     "losses",
     "optimizers",
@@ -37,13 +40,14 @@ __all__ = [
 # Imported on first use, so that `kerasft --help` and `kerasft inspect` do not wait for JAX.
 _HOMES = {
     "CausalLM": "models.causal_lm",
+    "Seq2SeqLM": "models.seq2seq_lm",
     "distribute": "distribution.mesh",
     "load_dataset": "data.loading",
     "register_family": "families.custom",
 }
 
 backend.select_jax()
-backend.register_with_keras({"kerasft>CausalLM": "CausalLM"})
+backend.register_with_keras({f"kerasft>{name}": name for name in ("CausalLM", "Seq2SeqLM")})
 
 
 def __getattr__(name: str) -> Any:

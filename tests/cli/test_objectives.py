@@ -125,7 +125,7 @@ def test_two_hosts_score_the_reference_and_learn_as_one_does(cli, llama, files, 
         ("pretrain", "chats", "", "pretrain takes text"),
         ("pretrain", "text", "--from-scratch --load-in-8bit", "--optimizer adamw_8bit"),
         ("pretrain", "text", "--from-scratch --lora-r 2", "Drop --lora-r"),
-        ("pretrain", "text", "--tokenizer other", "no effect without --from-scratch"),
+        ("pretrain", "text", "--tokenizer other", "has its own tokenizer"),
         ("pretrain", "text", "--max-tokens many", "as in 20000, 500M or 2B"),
     ],
 )

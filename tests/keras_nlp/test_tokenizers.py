@@ -162,3 +162,18 @@ def test_merges_that_cross_words_or_were_cut_short_are_reported(saved, notices):
     Preset(folder).require_tokenizer()
     assert "has 2 merges" in notices[0]
     assert "merges across words" in notices[1]
+
+
+def test_a_t5_takes_its_tokenizer_from_a_sentencepiece_file(tmp_path):
+    ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    theirs = sentencepiece.SentencePieceProcessor(model_proto=(proto := peers.pieces(**ids)))
+    config = {"model_type": "t5", "tie_word_embeddings": False}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "sentencepiece.model").write_bytes(proto)
+    named = Preset(tmp_path)
+    named.take_tokenizer(tmp_path / "sentencepiece.model")
+    (tmp_path / "spiece.model").write_bytes(proto)
+    for ours in named.tokenizer, Preset(tmp_path).tokenizer:
+        for text in peers.corpus()[:50]:
+            assert ours.encode(text) == theirs.encode(text, add_eos=True)
+            assert ours.decode(ours.encode(text)[:-1]) == theirs.decode(theirs.encode(text))

@@ -35,8 +35,10 @@ def test_each_row_stops_at_its_own_stop_token_or_limit(model):
 
 
 def test_prompt_lengths_and_settings_share_one_compilation(llama, monkeypatch):
-    traces, prefill = [], generation._prefill
-    monkeypatch.setattr(generation, "_prefill", lambda *args: traces.append(1) or prefill(*args))
+    traces, prefill = [], generation.caches._empty
+    monkeypatch.setattr(
+        generation.caches, "_empty", lambda *args: traces.append(1) or prefill(*args)
+    )
     model = kerasft.CausalLM.from_preset(llama)
     for length in (1, 7, 30, 64):
         model.generate([5] * length, max_new_tokens=length, temperature=length / 10, top_k=length)

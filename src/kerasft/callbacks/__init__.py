@@ -1,4 +1,4 @@
-"""Keras callbacks for `CausalLM.fit`."""
+"""Keras callbacks for a model's `fit`."""
 
 from kerasft.callbacks.checkpoint import Checkpoint
 from kerasft.callbacks.hub import PushToHub

@@ -42,4 +42,4 @@ def export(callback: Managed, folder: Path) -> None:
         facts["held-out loss"] = {k: round(v, 4) for k, v in validation.losses().items()}
     with hosts.new_folder(folder) as draft:
         Exporter(model.backbone, model.origin, model.tokenizer).result(draft, folder)
-        write_card(draft, source, _method(callback), facts)
+        write_card(draft, source, _method(callback), facts, model.has_encoder)

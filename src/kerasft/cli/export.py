@@ -1,22 +1,25 @@
 """Write a model or a run as a transformers folder, a PEFT adapter or a KerasNLP preset."""
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from kerasft.cli.parsing import add_settings, settings_from
 from kerasft.errors import InputError
-from kerasft.files import require_empty
-from kerasft.runs.settings import QUANTIZING
+from kerasft.files import new_folder, require_empty
+from kerasft.notices import inert
+from kerasft.runs.settings import QUANTIZING, Settings, flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = ("model", "output_dir", "chat_template", *QUANTIZING, "check_memory")
+    names = ("model", "output_dir", "tokenizer", "chat_template", *QUANTIZING, "check_memory")
     add_settings(parser, names, config=False)
     parser.add_argument(
         "--format",
-        choices=("transformers", "peft", "keras-nlp"),
+        choices=("transformers", "peft", "keras-nlp", "safetensors"),
         default="transformers",
-        help="what to write (default: transformers)",
+        help="what to write (default: transformers); safetensors takes any T5X checkpoint",
     )
     parser.add_argument(
         "--no-merge",
@@ -27,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         dest="stored_dtype",
         choices=("float32", "bfloat16"),
-        help="the stored type; merging is done in float32 (default: float32)",
+        help="the stored type; merging is done in float32 (default: float32, or as T5X has it)",
     )
 
 
@@ -35,6 +38,9 @@ def run(arguments: argparse.Namespace) -> None:
     settings = settings_from(arguments)
     folder, to_peft = Path(settings.output_dir).expanduser(), arguments.format == "peft"
     require_empty(folder)
+    if arguments.format == "safetensors":
+        _convert(arguments, settings, folder)
+        return
     if to_peft and arguments.stored_dtype == "bfloat16":
         raise InputError("An adapter is always stored in float32. Drop --dtype.")
     to_preset = arguments.format == "keras-nlp"
@@ -59,3 +65,22 @@ def run(arguments: argparse.Namespace) -> None:
         merge = not arguments.no_merge
         model.export_to_transformers(folder, merge=merge, dtype=arguments.stored_dtype)
     print(f"The {'adapter' if to_peft else 'model'} is in {folder}")
+
+
+def _convert(arguments: argparse.Namespace, settings: Settings, folder: Path) -> None:
+    """Needs no model, so it serves any architecture. Each tensor is listed as it is read."""
+    unused = ("no_merge", "tokenizer", "chat_template", *QUANTIZING)
+    if given := [flag(name) for name in unused if getattr(arguments, name)]:
+        raise InputError(f"--format safetensors copies tensors as they are. Drop {given[0]}.")
+    from kerasft.formats import tensor_files
+    from kerasft.formats.t5x import index
+
+    def tensors() -> Iterator[tuple[str, Any]]:
+        for name, stored in index.read(index.require(settings.model)).items():
+            values = stored.read(..., stored.cast_to(arguments.stored_dtype))
+            print(f"{inert(name)}  {list(values.shape)}  {values.dtype.name}", flush=True)
+            yield name, values
+
+    with new_folder(folder) as draft:
+        tensor_files.write_shards(draft, tensors())
+    print(f"The tensors are in {folder}")

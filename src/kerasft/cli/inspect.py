@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 from kerasft.cli.parsing import HOLDING_OUT, READING, add_settings, checked, settings_from
 from kerasft.notices import inert, notify
 from kerasft.runs import values
-from kerasft.runs.settings import SCRATCH
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -19,8 +18,9 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = ("model", "data", *READING, *HOLDING_OUT, "data_weights", "add_tokens", *SCRATCH)
-    add_settings(parser, (*names, "shuffle", "seed", "gradient_accumulation_steps"), config=True)
+    names = ("model", "data", *READING, *HOLDING_OUT, "data_weights", "add_tokens")
+    more = ("from_scratch", "tokenizer", "shuffle", "seed", "gradient_accumulation_steps")
+    add_settings(parser, (*names, *more), config=True)
     parser.add_argument(
         "--examples",
         type=checked(values.whole(0)),
@@ -50,7 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         notify(data.summary())
         for example in data.unmixed:
-            sides_of = {name: _as_json(side) for name, side in _sides(example).items()}
+            parts = _sides(example, tokenizer.has_two_sides)
+            sides_of = {name: _as_json(side) for name, side in parts.items()}
             label = {"label": example.label > 0} if example.label else {}
             print(json.dumps(sides_of if len(sides_of) > 1 else sides_of.popitem()[1] | label))
         return
@@ -59,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
         own = data.unmixed.where(data.unmixed.table["store"] == source)
         where = f" of {inert(name)}" if len(data.corpus.names) > 1 else ""
         for number, example in enumerate(own[: arguments.examples], 1):
-            for role, part in _sides(example).items():
+            for role, part in _sides(example, tokenizer.has_two_sides).items():
                 size = f"{len(part)} tokens, {part.trained.sum()} ⟦trained⟧"
                 console.print(
                     f"Example {number}{where}{role and f', {role}'}: {size}", style="bold"
@@ -71,7 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
         print(statistics.describe_overlap(data, held_out))
 
 
-def _sides(example: "Tokens") -> dict[str, "Tokens"]:
+def _sides(example: "Tokens", has_source: bool) -> dict[str, "Tokens"]:
+    if has_source:
+        return {"": example}
     if example.label:
         return {"good" if example.label > 0 else "bad": example.sides()[0]}
     return dict(

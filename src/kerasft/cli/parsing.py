@@ -12,7 +12,7 @@ from kerasft.runs.settings import FIELDS, HOSTS, QUANTIZING, Settings, flag, rea
 READING: tuple[str, ...] = ("split", "columns", "chat_template", "skip_bad_rows")
 READING += ("max_length", "packing", "batch_size")
 HOLDING_OUT = ("eval_data", "eval_split", "eval_fraction")
-RUNNING = ("dtype", *QUANTIZING, "mesh", "check_memory", *HOSTS)
+RUNNING = ("tokenizer", "dtype", *QUANTIZING, "mesh", "check_memory", *HOSTS)
 _LISTS: tuple[values.Parser, ...] = (
     values.names,
     values.loggers,

@@ -32,18 +32,19 @@ def run(arguments: argparse.Namespace) -> None:
     if settings.data:
         data, _ = preparation.load_data(settings, preset)
         notify(data.summary())
-        shape = data.shape
+        shape, source_length = data.shape, data.source_length
     else:
         length = settings.max_length or min(_LENGTH, preset.spec.context_length)
         preset.spec.require_length(length)
         length *= 2 if settings.loss_type else 1  # A row holds both sides.
         shape = settings.batch_size or _BATCH_SIZE, settings.gradient_accumulation_steps, length
+        source_length = length if preset.spec.encoder else 0
     launch.start(settings)
     from kerasft.planning import advice, report, search
     from kerasft.runs import plan as planning
 
     target = target or planning.here(settings)
-    work = planning.work_for(settings, preset, target, shape)
+    work = planning.work_for(settings, preset, target, shape, source_length)
     plan = search.choose(work, target)
     remedies = [] if plan.fits else advice.remedies(work, target)
     if arguments.json:
@@ -55,6 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     total, trained = (sum(t.size for t in work.tensors if t.trains >= n) for n in (0, 1))
     print(f"{settings.model}: {trained:,} of {total:,} parameters train, in {work.compute_dtype}.")
-    print(f"A step has {count(shape[0] * shape[1], 'row')} of {shape[2]:,} tokens, on {target}.")
+    lengths = " and ".join(f"{n:,}" for n in (source_length, shape[2]) if n)
+    print(f"A step has {count(shape[0] * shape[1], 'row')} of {lengths} tokens, on {target}.")
     print(f"Settings: {report.settings(plan)}.\n{report.memory(plan)}")
     print("It fits." if plan.fits else f"It does not fit. {report.advice(remedies)}")

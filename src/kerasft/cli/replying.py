@@ -11,7 +11,7 @@ from kerasft.notices import inert
 from kerasft.runs.values import number, whole
 
 if TYPE_CHECKING:
-    from kerasft.models.causal_lm import CausalLM
+    from kerasft.models.language_model import LanguageModel
 
 _MODEL_SETTINGS = ("model", "chat_template", *RUNNING)
 
@@ -45,7 +45,7 @@ class Setup:
             arguments.temperature, arguments.top_k, arguments.top_p, arguments.seed
         )
 
-    def load_model(self) -> "CausalLM":
+    def load_model(self) -> "LanguageModel":
         from kerasft.runs import preparation
 
         return preparation.load_model(self._settings, self.preset)

@@ -38,11 +38,17 @@ class Corpus:
     # The day that the chat template was told it is, if it asks; and the same rows for another.
     date: datetime.date | None
     on_date: Callable[[datetime.date], "Corpus"] = field(repr=False)
+    # The token that the decoder starts from, if the examples have a source and a target.
+    start_id: int | None = None
     is_held_out: bool = False
 
     @property
     def name(self) -> str:
         return " + ".join(self.names) + " (held out)" * self.is_held_out
+
+    @property
+    def has_two_sides(self) -> bool:
+        return self.start_id is not None
 
     @property
     def kind(self) -> Kind:

@@ -14,6 +14,8 @@ from kerasft.data import defaults, fitting, mixing, packing
 from kerasft.data.corpus import Corpus
 from kerasft.data.layouts import listed
 from kerasft.data.rows import Batch, Sharing, build_rows, describe_pairs, grouped
+from kerasft.data.sides import packing as sides
+from kerasft.data.sides import rows as side_rows
 from kerasft.data.trees import Forest, Trees
 from kerasft.errors import InputError, require_at_least
 from kerasft.notices import count, inert
@@ -50,7 +52,8 @@ class Dataset:
     def __init__(self, corpus: Corpus, batching: Batching, context_length: int | None) -> None:
         self.corpus, self._asked, self._context_length = corpus, batching, context_length
         self.max_length = batching.max_length or defaults.max_length(corpus, context_length)
-        self.unmixed, self._losses = fitting.fit(corpus.records, self.max_length)
+        fit = sides.fit if corpus.has_two_sides else fitting.fit
+        self.unmixed, self._losses = fit(corpus.records, self.max_length)
         if not self.unmixed:
             fix = "Raise --max-length." if self._losses.dropped_by_cut else "Each needs a reply."
             causes = " ".join(self._losses.describe(self.max_length))
@@ -60,8 +63,11 @@ class Dataset:
             self.examples = mixing.mix(self.unmixed, corpus.names, corpus.weights, batching.seed)
         # Both sequences of a preference are in one row.
         lengths, room = self.examples.lengths, self.max_length * (1 + (corpus.kind != "demos"))
+        sizes = sides.sizes_of(self.examples) if corpus.has_two_sides else lengths[None]
         if not batching.packing:
             self._rows = packing.one_each(lengths)
+        elif corpus.has_two_sides:
+            self._rows = sides.pack(sizes, room, batching.shuffle, batching.seed)
         elif batching.shuffle:
             self._rows = packing.pack_tightly(lengths, room, batching.seed)
         else:
@@ -70,12 +76,12 @@ class Dataset:
             len(self._rows), batching.gradient_accumulation_steps
         )
         self._rows_per_step = self.batch_size * batching.gradient_accumulation_steps
-        fullest = int(self._rows.fills(lengths).max())
-        self._row_length = min(room, 64 * math.ceil(fullest / 64))
-        self.longest_example, self.tokens = (
-            int(self.examples.sequence_lengths().max()),
-            int(lengths.sum()),
-        )
+        fullest = (int(self._rows.fills(side).max()) for side in sizes)
+        *source, self._row_length = (min(room, 64 * math.ceil(n / 64)) for n in fullest)
+        # The length of the encoder's rows, if there is one.
+        self.source_length = sum(source)
+        self._sequences = sizes if corpus.has_two_sides else self.examples.sequence_lengths()
+        self.longest_example, self.tokens = int(self._sequences.max()), int(lengths.sum())
         self.trained_tokens = int(self.examples.table["targets"].sum())
         self.largest_id = max(each.largest_id for each in corpus.findings)
         self.added_ids = sorted({i for each in corpus.findings for i in each.added_ids})
@@ -127,7 +133,10 @@ class Dataset:
         numbers = [every[place] if place < len(every) else [] for place in places]
         rows = [[self.examples[number] for number in row] for row in numbers]
         form = length, trees.sharing if trees else Sharing.NONE
-        batch = build_rows(rows, *form)
+        if (start_id := self.corpus.start_id) is None:
+            batch = build_rows(rows, *form)
+        else:
+            batch = side_rows.build_rows(rows, self.source_length, length, start_id)
         if self.corpus.kind != "demos":
             batch |= describe_pairs(rows, numbers, *form)
         draw = np.random.default_rng([self._asked.seed, step, 1])
@@ -162,7 +171,7 @@ class Dataset:
     @functools.cached_property
     def keys_seen(self) -> float:
         """How many tokens each attends to, on average."""
-        lengths = self.examples.sequence_lengths().astype(float)
+        lengths = self._sequences.astype(float)
         return float((lengths * (lengths + 1) / 2).sum()) / self.tokens
 
     @functools.cached_property
@@ -187,15 +196,16 @@ class Dataset:
     @property
     def fill(self) -> float:
         """The share of the rows' places that hold an example's token."""
-        return self.tokens / (len(self._rows) * self._row_length)
+        return self.tokens / (len(self._rows) * (self.source_length + self._row_length))
 
     def summary(self) -> str:
         """The size of the data, its batches, and everything that was cut or left out."""
+        lengths = " and ".join(f"{n:,}" for n in (self.source_length, self._row_length) if n)
         lines = [
             f"{self.corpus.name}: {count(len(self.examples), 'example')} ({self.corpus.layout}), "
             f"{count(self.tokens, 'token')}, {self.trained_tokens:,} trained; the longest has "
             f"{self.longest_example:,}.",
-            f"{count(len(self._rows), 'row')} of {self._row_length:,} tokens, "
+            f"{count(len(self._rows), 'row')} of {lengths} tokens, "
             f"{self.fill:.1%} full; "
             f"{count(self._rows_per_step, 'row')} a step, {count(len(self), 'step')} an epoch.",
             *self._losses.describe(self.max_length),

@@ -16,6 +16,7 @@ from kerasft.data.chats.replies import Rendering, Span
 from kerasft.data.completions import Pair
 from kerasft.data.examples import Example
 from kerasft.data.preferences import Preference
+from kerasft.data.sides.sources import require_no_template, source_of
 from kerasft.data.sources.parts import Passage
 from kerasft.data.sources.text_rows import LONGEST_PASSAGE, passages
 from kerasft.data.store import Tokens
@@ -131,6 +132,9 @@ class Encoder:
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str | Chat) -> list[int]:
     """The ids that ask for a reply."""
+    if tokenizer.has_two_sides:
+        require_no_template(tokenizer)
+        prompt = source_of(prompt)
     if isinstance(prompt, str):
         if not tokenizer.chat_template:
             return tokenizer.encode(prompt)

@@ -54,6 +54,8 @@ def require_columns_used(columns: Mapping[str, str] | None, *corpora: Corpus | N
 
 def provide_template(readers: Sequence[Reader], tokenizer: Tokenizer) -> None:
     """Gives the default template to a model that has none, if any of the data is chats."""
+    if tokenizer.has_two_sides:
+        return
     if not tokenizer.chat_template and any(reader.wants_template() for reader in readers):
         tokenizer.use_default_template()
         notify(
@@ -88,7 +90,8 @@ def read_corpus(
 
     date = tokenizer.date if has_chats and tokenizer.shows_date else None
     names = [source.name for source in sources]
-    return Corpus(names, findings, weights, Selection.of(stores), date, on_date)
+    records = Selection.of(stores)
+    return Corpus(names, findings, weights, records, date, on_date, tokenizer.decoder_start_id)
 
 
 def _report(name: str, findings: Findings, tokenizer: Tokenizer) -> None:
@@ -96,6 +99,12 @@ def _report(name: str, findings: Findings, tokenizer: Tokenizer) -> None:
         warn(inert(note))
     for note, chats in findings.template_notes.items():
         warn(f"{tokenizer.template_name} {note} in {count(chats, 'chat')} of {inert(name)}.")
+    if tokenizer.has_two_sides and tokenizer.unknown_id in findings.added_targets:
+        warn(
+            f"Replies in {inert(name)} have characters that the tokenizer lacks, so the model "
+            f"learns to write {tokenizer.decode([tokenizer.unknown_id])} for them. `kerasft "
+            "inspect` shows where; without LoRA, --add-tokens can add them."
+        )
     for fault in findings.faults[:BAD_ROWS_SHOWN]:
         warn(f"Skipped {fault}")
     if (more := findings.bad_rows - BAD_ROWS_SHOWN) > 0:
@@ -127,7 +136,8 @@ def load_dataset(
         tokenizer: The model's `.tokenizer`. For chats, it gets a template if it has none.
         batch_size: Rows per micro-batch, over all devices. Chosen from the data by default.
         gradient_accumulation_steps: Micro-batches per optimizer update.
-        max_length: The most tokens in a row. Chosen from the data by default.
+        max_length: The most tokens in a row, on each side of an encoder-decoder. Chosen from the
+            data by default.
         packing: Whether a row may hold several examples, which never see each other.
         shuffle: Whether each epoch has its own order. If not, the source's order is kept.
         seed: Decides the order, the dropout and `Dataset.split`.

@@ -4,6 +4,7 @@ import bisect
 import collections
 import itertools
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -123,11 +124,13 @@ def _fullest_row(left: Mapping[int, int], capacity: int) -> Mapping[int, int]:
     return chosen
 
 
-def pack_in_order(lengths: Integers, capacity: int) -> Packing:
-    rows, row, space = list[int](), -1, 0
-    for length in lengths.tolist():
-        if length > space:
-            row, space = row + 1, capacity
+def pack_in_order(lengths: Integers, capacity: int | Integers) -> Packing:
+    """`lengths` may have a line for each of several sides, and `capacity` a number for each."""
+    rows, row, room = list[int](), -1, np.ravel(capacity).tolist()
+    spaces = [-1] * len(room)
+    for sizes in zip(*np.atleast_2d(lengths).tolist(), strict=True):
+        if any(map(operator.gt, sizes, spaces)):
+            row, spaces = row + 1, room
         rows.append(row)
-        space -= length
-    return _packing(np.arange(len(lengths)), rows)
+        spaces = list(map(operator.sub, spaces, sizes))
+    return _packing(np.arange(len(rows)), rows)

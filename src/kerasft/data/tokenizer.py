@@ -51,6 +51,8 @@ class Tokenizer:
         self._template_names = {chat_template: "The model's chat template"}
         self._chats: tuple[object, tuple[Template, Edges]] | None = None
         self.context_length = context_length
+        # Set only for an encoder-decoder, whose texts each end in the end token.
+        self.decoder_start_id: int | None = None
         self._special_tokens = dict(special_tokens)
         self._sides: dict[str, str] = {}
         whole = _build({**definition, "truncation": None, "padding": None})
@@ -86,6 +88,8 @@ class Tokenizer:
             raise InputError(f"{path} is not a tokenizer: {error}. Fetch it again.") from None
         tokenizer._take_added_tokens(config, path.parent)
         tokenizer._take_special_ids(model_config)
+        if model_config.get("is_encoder_decoder"):
+            tokenizer.decoder_start_id = model_config.get("decoder_start_token_id")
         tokenizer._sides = {name: config[name] for name in _SIDES if name in config}
         return tokenizer
 
@@ -158,8 +162,9 @@ class Tokenizer:
         return int(max(self._backend.get_vocab().values())) + 1
 
     def encode(self, text: str) -> list[int]:
-        """The ids of plain text, after one start token if the model expects it."""
-        return self.with_start(self._backend.encode(text).ids)
+        """The ids of plain text, with the start token or the end token that the model expects."""
+        ids = self._backend.encode(text).ids
+        return self.with_ends(ids) if self.has_two_sides else self.with_start(ids)
 
     def decode(self, token_ids: Iterable[int]) -> str:
         ids = [int(token_id) for token_id in token_ids]
@@ -169,6 +174,19 @@ class Tokenizer:
         has_start = token_ids[: len(self._start_ids)] == self._start_ids
         return token_ids if has_start else self._start_ids + token_ids
 
+    def with_ends(self, token_ids: list[int]) -> list[int]:
+        end = [self._backend.token_to_id(self.end_of_text())]
+        return self.with_start(token_ids if token_ids[-1:] == end else token_ids + end)
+
+    @property
+    def has_two_sides(self) -> bool:
+        return self.decoder_start_id is not None
+
+    @property
+    def unknown_id(self) -> int | None:
+        token = self._special_tokens.get("unk_token")
+        return self._backend.token_to_id(token) if token else None
+
     def encode_many(self, texts: list[str]) -> list[Any]:
         """The library's encodings, with nothing added. It uses every core, and frees the GIL."""
         return self._backend.encode_batch(texts)
@@ -177,7 +195,8 @@ class Tokenizer:
         """Changes whenever the ids of any example would."""
         digest = hashlib.sha256(self._backend.to_str().encode()).hexdigest()
         date = self.shows_date and str(self.date)
-        return [digest, self._start_ids, self._special_tokens, self.chat_template, date]
+        ends = self._start_ids, self.has_two_sides
+        return [digest, ends, self._special_tokens, self.chat_template, date]
 
     def add_tokens(self, tokens: Sequence[str]) -> list[int]:
         """Gives their ids, whether or not they are new."""

@@ -17,6 +17,7 @@ import numpy as np
 from kerasft.data import cache, store
 from kerasft.data.encoding import Encoder, Rendered
 from kerasft.data.reading import Findings, Reader
+from kerasft.data.sides.encoding import SidesEncoder
 from kerasft.data.sources.files import File, kind_of
 from kerasft.data.sources.objects import Items
 from kerasft.data.store import Store
@@ -72,7 +73,8 @@ def _content(reader: Reader, paths: list[Path]) -> list[Any] | None:
 
 def _fill(writer: store.Writer, reader: Reader, tokenizer: Tokenizer) -> None:
     """The tokenizer's threads work on one chunk while this one renders the next."""
-    encoder, findings, rows = Encoder(tokenizer), reader.findings, 0
+    encoder = (SidesEncoder if tokenizer.has_two_sides else Encoder)(tokenizer)
+    findings, rows = reader.findings, 0
     added = sorted(tokenizer.added_ids())
     waiting: collections.deque[tuple[list[Rendered], Future[list[Any]]]] = collections.deque()
 

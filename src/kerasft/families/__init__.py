@@ -18,6 +18,7 @@ from kerasft.families import (
     phi3,
     qwen,
     smollm3,
+    t5,
 )
 from kerasft.families.config import Config
 from kerasft.families.family import Family
@@ -28,6 +29,7 @@ _ALL = (
     *(smollm3.SMOLLM3, mixtures.MIXTRAL, mixtures.QWEN3_MOE),
 )
 FAMILIES = {family.model_type: family for family in _ALL}
+ENCODER_DECODERS = {family.model_type: family for family in (t5.T5, t5.MT5)}
 # These describe the text model, but a multimodal config keeps them at its top.
 _OUTER = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings")
 
@@ -37,13 +39,14 @@ def family_of(config: Mapping[str, Any]) -> Family:
     if isinstance(model_type, str) and model_type not in FAMILIES:
         for entry in importlib.metadata.entry_points(group="kerasft.families", name=model_type):
             entry.load()  # An installed package's module, which calls `register_family`.
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    known = ENCODER_DECODERS | FAMILIES
+    if not isinstance(model_type, str) or model_type not in known:
         raise InputError(
             f"config.json has model_type {model_type!r}, which kerasft does not implement. "
-            f"Choose a model of one of these types: {', '.join(sorted(FAMILIES))}; or add it with "
+            f"Choose a model of one of these types: {', '.join(sorted(known))}; or add it with "
             "kerasft.register_family."
         )
-    family = FAMILIES[model_type]
+    family = known[model_type]
     if family.other_modules:
         modules = {**family.modules, **family.other_modules(family.spec(config))}
         return replace(family, modules=modules)

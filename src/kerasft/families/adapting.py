@@ -7,6 +7,7 @@ from kerasft.families.family import Family
 from kerasft.layers.spec import Lora, layer_of
 
 _ROUTER, _EXPERTS = "blocks/router", "blocks/experts/"
+TOKEN_ROWS = "Training tokens' rows (add_tokens, trainable_token_indices)"
 
 
 def new_lora(
@@ -43,7 +44,18 @@ def saved_layers(family: Family, lora: Lora, layers: Collection[str]) -> set[str
     paths = (path for path in (*layers, "head") if not path.startswith((_ROUTER, _EXPERTS)))
     what = "modules_to_save has {!r}, which is no layer that can train whole."
     found = _matching({p: family.adapter_module(p) for p in paths}, lora.modules_to_save, what)
-    return {path if path in layers else "token_embedding" for path in found}
+    saved = {path if path in layers else "token_embedding" for path in found}
+    if "token_embedding" in saved:
+        require_trainable_embedding(family, "modules_to_save with the embedding or a tied head")
+    return saved
+
+
+def require_trainable_embedding(family: Family, feature: str) -> None:
+    if family.has_encoder:
+        raise InputError(
+            f"{feature} does not apply to an encoder-decoder model under LoRA, as PEFT would tie "
+            "its tables otherwise when it loads the adapter. Drop it, or train all the weights."
+        )
 
 
 def require_floats(family: Family, quantized_keys: Iterable[str]) -> None:
@@ -74,7 +86,8 @@ def _check_mixture(family: Family, lora: Lora) -> None:
 
 
 def _projections(family: Family) -> dict[str, str]:
-    inside = ("blocks/attention/", "blocks/mlp/", _EXPERTS, _ROUTER)
+    inside: tuple[str, ...] = (_EXPERTS, _ROUTER, "blocks/attention/", "blocks/mlp/")
+    inside += ("blocks/cross_attention/", "encoder/attention/", "encoder/mlp/")
     modules = family.modules.items()
     return {p: module for p, module in modules if p.startswith(inside) and not p.endswith("_norm")}
 

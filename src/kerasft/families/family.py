@@ -29,6 +29,9 @@ class Family:
     other_modules: Callable[[Spec], Mapping[str, str]] | None = None
     # The type of the multimodal model that holds this one as its `text_config`.
     inside: str | None = None
+    # Other names under which a file may hold the embedding, or a copy of it.
+    embedding_copies: tuple[str, ...] = ()
+    has_encoder: bool = False
 
     def spec(self, fields: Mapping[str, Any]) -> Spec:
         config = Config(fields)

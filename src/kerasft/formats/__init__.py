@@ -1,1 +1,20 @@
-"""Named tensors and their settings, in and out: the hub, safetensors, transformers and PEFT."""
+"""Named tensors and their settings, in and out: the hub, safetensors, transformers, PEFT, T5X."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kerasft.formats.t5x.parameters import read_t5x
+
+__all__ = ["read_t5x"]
+
+
+def __getattr__(name: str) -> Any:
+    """It needs JAX, which the rest of this package must not wait for."""
+    if name not in __all__:
+        raise AttributeError(f"module 'kerasft.formats' has no attribute {name!r}")
+    from kerasft import backend
+
+    backend.require_jax()
+    from kerasft.formats.t5x.parameters import read_t5x
+
+    return read_t5x

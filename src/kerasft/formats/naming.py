@@ -118,19 +118,22 @@ def _read(named: Named, stored: Mapping[str, Stored], index: tuple[slice, ...]) 
 
 
 def by_full_name(stored: Mapping[str, Stored], family: Family, tied: bool) -> dict[str, Stored]:
-    """Restores the prefix that a headless checkpoint lacks, and keeps one copy of a tied head."""
+    """Restores the prefix that a headless checkpoint lacks, and keeps one copy of the embedding."""
     embedding, head = (f"{family.modules[path]}.weight" for path in ("token_embedding", "head"))
     for pattern, replacement in family.renames.items():
         stored = {re.sub(pattern, replacement, name): tensor for name, tensor in stored.items()}
     prefix = "" if any(name.startswith(family.body) for name in stored) else family.body
     tensors = {name if name == head else prefix + name: t for name, t in stored.items()}
-    if tied and head in tensors:
-        copy = tensors.pop(head)
+    for name in filter(tensors.__contains__, (*family.embedding_copies, *[head] * tied)):
+        copy = tensors.pop(name)
         first = tensors.setdefault(embedding, copy)
         if first is not copy and not np.array_equal(first.map(), copy.map()):
+            fault = f"{name} in {copy.file} differs from {embedding}."
             raise InputError(
-                f"config.json has tie_word_embeddings = true, but {head} in {copy.file} differs "
-                f"from {embedding}. Set it to false to use both."
+                f"config.json has tie_word_embeddings = true, but {fault} Set it to false to use "
+                "both."
+                if name == head
+                else f"{fault} They must be one table. Fetch or save the model again."
             )
     return tensors
 

@@ -139,7 +139,7 @@ def adapter_config(
     }
     return {name: value for name, value in options.items() if value} | {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_2_SEQ_LM" if family.has_encoder else "CAUSAL_LM",
         "base_model_name_or_path": base.name,
         "revision": base.revision,
         "r": lora.rank,

@@ -9,13 +9,14 @@ from etils import epath
 
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError
-from kerasft.families import family_of, text_config
+from kerasft.families import ENCODER_DECODERS, family_of, t5, text_config
 from kerasft.families.config import Config
 from kerasft.families.family import Family
 from kerasft.files import read_json
-from kerasft.formats import checkpoints, peft
+from kerasft.formats import checkpoints, named_tokenizers, peft
 from kerasft.formats.keras_nlp import KerasPreset, is_preset
 from kerasft.formats.source import Source, open_source
+from kerasft.formats.t5x import as_t5, index
 from kerasft.formats.tensor_files import Stored, open_tensors
 from kerasft.layers.spec import Spec
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 def open_weights(source: Source) -> dict[str, Stored]:
     """A model's tensors, unread, by transformers' names."""
+    if source.is_folder and (t5x := index.find_model(source.name)):
+        return as_t5.tensors(t5x)
     config = source.find("config.json")
     if config and is_preset(read_json(config)):
         return KerasPreset(source).weights()
@@ -32,7 +35,7 @@ def open_weights(source: Source) -> dict[str, Stored]:
 
 
 class Preset:
-    """A transformers or KerasNLP model, a PEFT adapter with its base, or a checkpoint.
+    """A transformers or KerasNLP model, a PEFT adapter with its base, or our or T5X's checkpoint.
 
     Attributes:
         checkpoints: Those to try in turn, if the weights are a checkpoint's.
@@ -55,6 +58,10 @@ class Preset:
             damaged, _ = checkpoints.first_whole(self.checkpoints, self._open_checkpoint)
             del self.checkpoints[:damaged]
             return
+        if t5x := index.find_model(preset):
+            self.source = self.base = Source(str(t5x))
+            self.config = t5.completed(as_t5.config(t5x), self._has_head)
+            return
         self.source = self.base = open_source(preset)
         if found := self.source.find(peft.CONFIG):
             self.adapter_config = read_json(found)
@@ -64,6 +71,13 @@ class Preset:
         config = read_json(self.base.require("config.json"))
         self._keras = KerasPreset(self.base) if is_preset(config) else None
         self.config = self._keras.config if self._keras else text_config(config)
+        if self.config.get("model_type") in list(ENCODER_DECODERS):
+            self.config = t5.completed(self.config, self._has_head)
+
+    def _has_head(self) -> bool:
+        """A hub's weights are not fetched to tell: every released T5 that may have one does."""
+        on_disk = self.base.is_folder and any(Path(self.base.name).glob("model*.safetensors"))
+        return not on_disk or "lm_head.weight" in self.weights()
 
     def _open_checkpoint(self, path: epath.Path) -> None:
         record = checkpoints.read_record(path)
@@ -119,7 +133,21 @@ class Preset:
             return own
         if self._keras:
             return self._keras.tokenizer
-        return Tokenizer.from_files(self.base.find, self.config)
+        return named_tokenizers.of_source(self.base, self.config)
+
+    def take_tokenizer(self, name: str | os.PathLike[str]) -> None:
+        if self.tokenizer:
+            raise InputError(
+                f"{self.source.name} has its own tokenizer, which its weights were trained with. "
+                "Drop --tokenizer, which is for a model without one, or for --from-scratch."
+            )
+        tokenizer = named_tokenizers.load(name, self.config)
+        if tokenizer.vocabulary_size > self.spec.vocabulary_size:
+            raise InputError(
+                f"The tokenizer of {name} has {tokenizer.vocabulary_size:,} tokens, and the model "
+                f"only {self.spec.vocabulary_size:,}. Name the one that it was trained with."
+            )
+        self.tokenizer = tokenizer
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None and self._keras:
@@ -129,8 +157,8 @@ class Preset:
             )
         if self.tokenizer is None:
             raise InputError(
-                f"{self.source.name} has no tokenizer.json, so it cannot take text. Add one with "
-                "transformers: AutoTokenizer.from_pretrained(...).save_pretrained(folder)."
+                f"{self.source.name} has no tokenizer.json, so it cannot take text. Name the "
+                "model that has its tokenizer, with --tokenizer."
             )
         return self.tokenizer
 

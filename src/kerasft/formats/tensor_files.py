@@ -91,7 +91,7 @@ def _list(path: Path) -> dict[str, Stored]:
 
 
 def write_file(path: Path, tensors: dict[str, NDArray[Any]]) -> None:
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
     safetensors.numpy.save_file(contiguous, path, metadata={"format": "pt"})
     # The library writes for the owner alone; a model is as readable as the folder it is in.
     path.chmod(path.parent.stat().st_mode & 0o666)

@@ -1,4 +1,4 @@
-"""Self-attention: its projections, and the kernel placed on the mesh."""
+"""Attention: its projections, and the kernel placed on the mesh."""
 
 import functools
 from collections.abc import Sequence
@@ -39,9 +39,17 @@ class Attention(Part):
             self.key_norm = Norm(place / "key_norm", spec, by_head or ("heads", keys))
 
     def project(
-        self, x: Array, scope: Scope, rotation: Rotation | None, index: Array
+        self,
+        x: Array,
+        scope: Scope,
+        rotation: Rotation | None,
+        index: Array,
+        source: Array | None = None,
     ) -> tuple[Array, Array, Array]:
-        """The scaled query, the key and the value, each `[rows, length, heads, head_dim]`."""
+        """The scaled query, the key and the value, each `[rows, length, heads, head_dim]`.
+
+        The key and the value come from `source`, if there is one.
+        """
         spec = self._spec
         if spec.fused_qkv:
             groups = spec.kv_heads if spec.interleaved_qkv else 1
@@ -52,9 +60,11 @@ class Attention(Part):
             fused = self.qkv.forward(x, scope).reshape(*x.shape[:2], groups, -1)
             flat = [y.reshape(*x.shape[:2], -1) for y in jnp.split(fused, ends, axis=-1)]
         else:
-            flat = [part.forward(x, scope) for part in (self.query, self.key, self.value)]
+            seen = x if source is None else source
+            flat = [self.query.forward(x, scope)]
+            flat += [part.forward(seen, scope) for part in (self.key, self.value)]
         flat = [scope.distribution.constrain(y, self._axes(scope)) for y in flat]
-        query, key, value = (y.reshape(*x.shape[:2], -1, spec.head_dim) for y in flat)
+        query, key, value = (y.reshape(*y.shape[:2], -1, spec.head_dim) for y in flat)
         if spec.key_norm:
             query, key = _normed(query, self.query_norm, scope), _normed(key, self.key_norm, scope)
         if rotation:

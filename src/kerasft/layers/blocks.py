@@ -32,6 +32,14 @@ class Flow(NamedTuple):
     routing: Array | None = None
 
 
+class Source(NamedTuple):
+    """How a decoder's blocks see an encoder."""
+
+    # `None` once a cache holds their keys and values: `attend` then ignores those that it is given.
+    states: Array | None
+    attend: Attend
+
+
 class Blocks(Part):
     def __init__(self, place: Place, spec: Spec, blocks: range) -> None:
         place = replace(place, depth=len(blocks))
@@ -44,6 +52,9 @@ class Blocks(Part):
         self.attention_norm = norm("attention_norm", spec.input_norms > 0)
         self.attention = Attention(place / "attention", spec)
         self.attention_output_norm = norm("attention_output_norm", spec.output_norms)
+        if spec.encoder:
+            self.cross_attention_norm = Norm(place / "cross_attention_norm", spec)
+            self.cross_attention = Attention(place / "cross_attention", spec)
         self.mlp_norm = norm("mlp_norm", spec.input_norms > 1)
         if self._mixture:
             # A router is small, and rounding it would send tokens to other experts.
@@ -55,7 +66,13 @@ class Blocks(Part):
         self.mlp_output_norm = norm("mlp_output_norm", spec.output_norms)
 
     def _block(
-        self, flow: Flow, scope: Scope, rotation: Rotation | None, index: Array, attend: Attend
+        self,
+        flow: Flow,
+        scope: Scope,
+        rotation: Rotation | None,
+        index: Array,
+        attend: Attend,
+        source: Source | None,
     ) -> Flow:
         def normed(norm: Norm | None, y: Array) -> Array:
             return y if norm is None else norm.forward(y, scope)
@@ -65,6 +82,12 @@ class Blocks(Part):
         cache, mixed = attend(cache, index, *self.attention.project(taken, scope, rotation, index))
         update = normed(self.attention_output_norm, self.attention.combine(mixed, scope))
         attended = x + scope.dropout(update, spec.residual_dropout, "attention")
+        if source:
+            taken = self.cross_attention_norm.forward(attended, scope)
+            qkv = self.cross_attention.project(taken, scope, None, index, source.states)
+            cache, mixed = source.attend(cache, index, *qkv)
+            update = self.cross_attention.combine(mixed, scope)
+            attended += scope.dropout(update, spec.residual_dropout, "cross_attention")
         if spec.input_norms != 1:
             taken = normed(self.mlp_norm, x if spec.parallel else attended)
         if self._mixture:
@@ -82,6 +105,7 @@ class Blocks(Part):
         rotation_of: Callable[[Array], Rotation | None],
         attend: Attend,
         keep_products: bool,
+        source: Source | None = None,
     ) -> Flow:
         """Runs every block.
 
@@ -90,8 +114,8 @@ class Blocks(Part):
         """
 
         def block(flow: Flow, own: tuple[Array, Values]) -> tuple[Flow, None]:
-            index = own[0]
-            return self._block(flow, scope.for_block(*own), rotation_of(index), index, attend), None
+            index, inner = own[0], scope.for_block(*own)
+            return self._block(flow, inner, rotation_of(index), index, attend, source), None
 
         kept = (PRODUCT, RESULT) if keep_products else ()
         policy = jax.checkpoint_policies.save_only_these_names(*kept)

@@ -34,10 +34,14 @@ class MLP(Part):
         self.down = Projection(place / "down", inner, outer, bias)
 
     def forward(self, x: Array, scope: Scope) -> Array:
+        inner = scope.dropout(self._inner(x, scope), self._spec.mlp_dropout, "inner")
+        return self.down.forward(inner, scope)
+
+    def _inner(self, x: Array, scope: Scope) -> Array:
         if not self._spec.gated_mlp:
-            return self.down.forward(self._activation(self.up.forward(x, scope)), scope)
+            return self._activation(self.up.forward(x, scope))
         if self._spec.fused_gate:
             gate, up = jnp.split(self.gate_up.forward(x, scope), 2, axis=-1)
         else:
             up, gate = self.up.forward(x, scope), self.gate.forward(x, scope)
-        return self.down.forward(self._activation(gate) * up, scope)
+        return self._activation(gate) * up

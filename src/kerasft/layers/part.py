@@ -1,4 +1,4 @@
-"""What all the decoder's layers share.
+"""What all the layers share.
 
 A block's weights are stacked on a leading axis and sliced by a scan, so a layer cannot read its
 own variables. Each has `forward(x, scope)`, and the scope supplies the values.
@@ -50,6 +50,10 @@ class Scope:
     def for_block(self, index: Array, values: Values) -> "Scope":
         keys = None if self.row_keys is None else _fold(self.row_keys, index)
         return replace(self, values=values, row_keys=keys)
+
+    def apart(self, place: str) -> "Scope":
+        """With random keys of its own."""
+        return self if self.row_keys is None else replace(self, row_keys=self._keys_for(place))
 
     def dropout(self, x: Array, rate: float, place: str) -> Array:
         if self.row_keys is None or rate == 0:

@@ -1,9 +1,9 @@
-"""Everything that decides a decoder's maths."""
+"""Everything that decides a model's maths."""
 
 import itertools
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from kerasft.errors import InputError, require_at_least
@@ -41,6 +41,20 @@ class Mixture:
     @property
     def share(self) -> float:
         return self.chosen / self.experts
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """What an encoder-decoder adds. The encoder's blocks have the sizes of the decoder's."""
+
+    depth: int
+    # Both sides add to attention's scores a learned bias, by the bucket of a key's distance.
+    buckets: int
+    max_distance: int
+    # The token that the decoder starts from.
+    start_id: int
+    # Multiplies the decoder's final states.
+    output_scale: float
 
 
 @dataclass(frozen=True)
@@ -94,6 +108,9 @@ class Spec:
     initializer_range: float = 0.02
     # Whether the projections that end attention and the MLP start narrower, the deeper the model.
     narrow_outputs: bool = False
+    # Stored runs know their reference model by the `repr` of the fields above.
+    mlp_dropout: float = field(default=0.0, repr=False)
+    encoder: Encoder | None = field(default=None, repr=False)
 
     @property
     def position_limit(self) -> int | None:
@@ -125,6 +142,16 @@ class Spec:
         if loss_coefficient is not None and not self.mixture:
             raise InputError(
                 "router_aux_loss_coef has no effect on a model without experts. Drop it."
+            )
+
+    def require_decoder_only(self, feature: str, fix: str) -> None:
+        if self.encoder:
+            raise InputError(f"{feature} does not apply to an encoder-decoder model. {fix}")
+
+    def require_sequence_axis(self, size: int) -> None:
+        if size > 1:
+            self.require_decoder_only(
+                f"A mesh with sequence={size}", "Give those devices to data, fsdp or tensor."
             )
 
     def require_token(self, token_id: int) -> None:

@@ -12,6 +12,7 @@ from kerasft.errors import InputError, require_at_least
 from kerasft.layers.spec import Lora, Spec
 from kerasft.losses import NextToken
 from kerasft.losses.objective import Objective
+from kerasft.models import inputs
 from kerasft.notices import notify, warn
 from kerasft.ops.quantization import SCHEMES, Scheme
 
@@ -142,19 +143,23 @@ def checked_arrays(x: Any, spec: Spec) -> Any:
         fields = {k: np.asarray(v) if isinstance(v, list) else v for k, v in fields.items()}
     except ValueError:
         raise InputError("Rows must be of one length. Pad them, and give a padding_mask.") from None
-    ids, mask = fields.get("token_ids"), fields.get("padding_mask", True)
     traced = any(isinstance(value, jax.core.Tracer) for value in fields.values())
-    if isinstance(ids, np.ndarray | jax.Array) and not traced:
+    for side in () if traced else inputs.sides(spec):
+        _check_ids(fields.get(f"{side}token_ids"), fields.get(f"{side}padding_mask", True), spec)
+    return fields if isinstance(x, dict) else fields["token_ids"]
+
+
+def _check_ids(ids: Any, mask: Any, spec: Spec) -> None:
+    if isinstance(ids, np.ndarray | jax.Array):
         ids = np.asarray(ids)
         ids = ids[np.asarray(mask, bool)] if np.shape(mask) == ids.shape else ids
         if ids.size and np.issubdtype(ids.dtype, np.integer):
             spec.require_token(int(ids.min()))
             spec.require_token(int(ids.max()))
-    return fields if isinstance(x, dict) else fields["token_ids"]
 
 
 def check_targets(x: Any, y: Any) -> None:
-    ids = x.get("token_ids") if isinstance(x, dict) else x
+    ids = x.get("token_ids", x.get("decoder_token_ids")) if isinstance(x, dict) else x
     if isinstance(ids, np.ndarray) and isinstance(y, np.ndarray) and np.array_equal(ids, y):
         warn(
             "y equals the token ids, so the model will learn to copy its input. Unlike "

@@ -18,7 +18,7 @@ from kerasft.distribution.weights import Values, Weight
 from kerasft.errors import InputError
 from kerasft.families import adapting, family_of
 from kerasft.layers import attention
-from kerasft.layers.blocks import Attend, Blocks, Flow
+from kerasft.layers.blocks import Attend, Blocks, Flow, Source
 from kerasft.layers.embedding import Embedding
 from kerasft.layers.norm import Norm
 from kerasft.layers.part import Place, Scope
@@ -77,8 +77,12 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
             self.final_norm = Norm(root / "final_norm", spec)
             if not spec.tied_head:
                 self.head = Embedding(root / "head", tokens, spec.width)
+            self._add_parts(root)
         self._infer = jax.jit(self._outputs, static_argnames="logits")
         self.built = True
+
+    def _add_parts(self, root: Place) -> None:
+        """Any that are not a decoder's."""
 
     def head_layer(self) -> Embedding:
         return self.token_embedding if self.spec.tied_head else self.head
@@ -115,16 +119,19 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         """Norm scales start at one, biases at zero, and the rest from a narrow normal."""
 
         def normal(index: int, shape: tuple[int, ...]) -> Array:
-            key, spread = jax.random.fold_in(jax.random.key(seed), index), spec.initializer_range
-            if spec.narrow_outputs and weights[index].key.endswith(("out/kernel", "down/kernel")):
-                spread /= math.sqrt(2 * spec.depth)
-            return jax.random.normal(key, shape) * spread
+            key = jax.random.fold_in(jax.random.key(seed), index)
+            return jax.random.normal(key, shape) * self._spread(weights[index])
 
-        spec, weights = self.spec, sorted(self.base_weights(), key=lambda weight: weight.key)
+        weights = sorted(self.base_weights(), key=lambda weight: weight.key)
         one = functools.partial(jnp.full, fill_value=1 - self.spec.norm_offset)
         for index, weight in enumerate(weights):
             if weight.name != "bias":
                 weight.generate(one if weight.name == "scale" else functools.partial(normal, index))
+
+    def _spread(self, weight: Weight) -> float:
+        spec = self.spec
+        is_narrow = spec.narrow_outputs and weight.key.endswith(("out/kernel", "down/kernel"))
+        return spec.initializer_range / (math.sqrt(2 * spec.depth) if is_narrow else 1)
 
     def enable_lora(
         self,
@@ -136,6 +143,8 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
     ) -> None:
         """The same as `CausalLM.enable_lora`."""
         ids = arguments.token_ids(trainable_token_indices, self.spec)
+        if ids or self.added_ids:
+            adapting.require_trainable_embedding(self.family, adapting.TOKEN_ROWS)
         adapters.enable(self, adapting.new_lora(self.family, rank, **options), seed)
         adapters.train_tokens(self, ids)
 
@@ -180,8 +189,10 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         lengths: Array,
         attend: Attend,
         cache: Any = None,
+        source: Source | None = None,
     ) -> tuple[Array, Any]:
-        return self._run(scope, Flow(token_ids, cache), positions, lengths, attend, False)[:2]
+        start = Flow(token_ids, cache)
+        return self._run(scope, start, positions, lengths, attend, False, source)[:2]
 
     def hidden(
         self, scope: Scope, rows: Mapping[str, Array], keep_products: bool = False
@@ -209,19 +220,26 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         lengths: Array,
         attend: Attend,
         keep: bool,
+        source: Source | None = None,
     ) -> Flow:
         """`start` holds token ids, and `lengths` are those of each position's example."""
-        x = self.token_embedding.forward(start.x, scope)
+        flow = start._replace(x=self._embed(scope, start.x, positions, lengths))
+        rotation_of = rotations(positions, lengths, self.spec)
+        for name in self.spec.runs():
+            flow = getattr(self, name).forward(flow, scope, rotation_of, attend, keep, source)
+        return flow._replace(x=self._finish(flow.x, scope))
+
+    def _embed(self, scope: Scope, ids: Array, positions: Array, lengths: Array) -> Array:
+        x = self.token_embedding.forward(ids, scope)
         if self.spec.embedding_scale != 1:
             x *= self.spec.embedding_scale
         x = scope.noisy(x, lengths)
         if self.spec.position_limit:
             x += self.position_embedding.forward(positions, scope)
-        flow = start._replace(x=scope.dropout(x, self.spec.embedding_dropout, "embedding"))
-        rotation_of = rotations(positions, lengths, self.spec)
-        for name in self.spec.runs():
-            flow = getattr(self, name).forward(flow, scope, rotation_of, attend, keep)
-        return flow._replace(x=self.final_norm.forward(flow.x, scope))
+        return scope.dropout(x, self.spec.embedding_dropout, "embedding")
+
+    def _finish(self, x: Array, scope: Scope) -> Array:
+        return self.final_norm.forward(x, scope)
 
     def attend(self, qkv: tuple[Array, ...], rows: inputs.Rows, index: Array) -> Array:
         # A window counts places in the row. Examples share starts only if it hides nothing.

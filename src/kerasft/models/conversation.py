@@ -23,6 +23,7 @@ class Conversation:
     def __init__(
         self, tokenizer: Tokenizer, spec: Spec, system: str | None, max_new_tokens: int
     ) -> None:
+        spec.require_decoder_only("A chat", "Use `kerasft generate`.")
         if not tokenizer.chat_template:
             raise InputError(
                 f"This model has no chat template, so it cannot hold a chat.\n{OTHER_TEMPLATE} "

@@ -114,7 +114,8 @@ class Exporter:
         self._write_text_settings(folder)
 
     def _write_text_settings(self, folder: Path) -> None:
-        ids = {name: self.origin.config.get(name) for name in ("bos_token_id", "pad_token_id")}
+        names = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
+        ids = {name: self.origin.config.get(name) for name in names}
         settings = {name: value for name, value in ids.items() if as_ids(value)}
         settings |= self.origin.generation_config | {"eos_token_id": self.stop_ids() or None}
         for name in ("_from_model_config", "transformers_version"):

@@ -4,7 +4,7 @@ import functools
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,10 @@ from jax import Array, lax
 from kerasft.distribution import hosts
 from kerasft.distribution.weights import Values
 from kerasft.errors import InputError, require_at_least
-from kerasft.layers.part import Scope
-from kerasft.models import inputs
+from kerasft.models import caches
 from kerasft.models.backbone import Backbone
-from kerasft.ops.attention.cached import attend_to_cache
 from kerasft.ops.sampling import sample
 
-# The keys and the values, as `attend_to_cache` takes them, under an axis of blocks.
-Cache = tuple[Array, Array]
-_CACHE_AXES = ("layers", "rows", "heads", "length", None)
 _SHORTEST_BUCKET = 64
 
 
@@ -175,7 +170,7 @@ def _keys(seed: int, indices: Array) -> Array:
 
 class _State(NamedTuple):
     step: Array
-    cache: Cache
+    cache: Any
     new: Array  # [rows, room]
     counts: Array
     live: Array
@@ -192,35 +187,21 @@ def _generate(
 
 def _begin(backbone: Backbone, values: Values, request: _Request, room: int) -> _State:
     """Reads the prompts, and chooses the first token of each reply."""
-    scope, (rows, length) = backbone.scope(values), request.token_ids.shape
+    scope, rows = backbone.scope(values), len(request.token_ids)
     new, counts = jnp.zeros((rows, room), jnp.int32), jnp.zeros(rows, jnp.int32)
     with backbone.precision():
-        hidden, cache = _prefill(backbone, scope, request, length + room)
-        logits = backbone.logits(scope, hidden)
+        reader = caches.reader(backbone, scope, request.padding_mask, room)
+        hidden, cache = reader.prompts(request.token_ids)
+        logits = backbone.logits(scope, hidden[:, -1])
     return _choose(logits, request, _State(jnp.array(0), cache, new, counts, request.limits > 0))
 
 
 def _advance(backbone: Backbone, values: Values, request: _Request, state: _State) -> _State:
     """Reads the latest token of each reply, and chooses the next."""
-    scope, spec = backbone.scope(values), backbone.spec
-    length, room = request.token_ids.shape[1], state.new.shape[1]
-    lengths = request.padding_mask.sum(1)
-    windows = jnp.array([window or length + room for window in spec.windows])
-    slot, slots = length + state.step, jnp.arange(length + room)
-    visible = (slots >= length - lengths[:, None]) & (slots <= slot)
-
-    def attend(cache: Cache, index: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:
-        cache = _write(cache, index, slot, k, v)
-        seen = visible & (slots > slot - windows[index]) if any(spec.windows) else visible
-        return cache, attend_to_cache(q, cache[0][index], cache[1][index], seen, spec.score_cap)
-
-    # A finished row idles at position 0, which every model has.
-    positions = jnp.where(state.live, lengths + state.step, 0)[:, None]
-    token = state.new[:, state.step, None]
+    scope, token = backbone.scope(values), state.new[:, state.step, None]
     with backbone.precision():
-        hidden, cache = backbone.decode(
-            scope, token, positions, lengths[:, None], attend, state.cache
-        )
+        reader = caches.reader(backbone, scope, request.padding_mask, state.new.shape[1])
+        hidden, cache = reader.token(token, state.step, state.live, state.cache)
         logits = backbone.logits(scope, hidden[:, 0])
     return _choose(logits, request, state._replace(step=state.step + 1, cache=cache))
 
@@ -234,28 +215,3 @@ def _choose(logits: Array, request: _Request, state: _State) -> _State:
     counts = state.counts + state.live
     live = state.live & ~request.is_stop[token] & (counts < request.limits)
     return state._replace(new=state.new.at[:, state.step].set(token), counts=counts, live=live)
-
-
-def _prefill(
-    backbone: Backbone, scope: Scope, request: _Request, capacity: int
-) -> tuple[Array, Cache]:
-    spec, distribution = backbone.spec, backbone.distribution
-    rows = inputs.padded_rows(request.token_ids, request.padding_mask)
-    shape = (spec.depth, len(request.token_ids), spec.kv_heads, capacity, spec.head_dim)
-    empty = distribution.constrain(jnp.zeros(shape, scope.dtype), _CACHE_AXES)
-
-    def attend(cache: Cache, index: Array, q: Array, k: Array, v: Array) -> tuple[Cache, Array]:
-        output = backbone.attend((q, k, v), rows, index)
-        return _write(cache, index, 0, k, v), output
-
-    ids, positions, cache = rows["token_ids"], rows["positions"], (empty.swapaxes(3, 4), empty)
-    lengths = request.padding_mask.sum(1, keepdims=True)
-    hidden, cache = backbone.decode(scope, ids, positions, lengths, attend, cache)
-    return hidden[:, -1], cache
-
-
-def _write(cache: Cache, index: Array, slot: Array | int, key: Array, value: Array) -> Cache:
-    return (
-        lax.dynamic_update_slice(cache[0], key.transpose(0, 2, 3, 1)[None], (index, 0, 0, 0, slot)),
-        lax.dynamic_update_slice(cache[1], value.swapaxes(1, 2)[None], (index, 0, 0, slot, 0)),
-    )

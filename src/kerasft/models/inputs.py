@@ -16,25 +16,51 @@ Rows = Mapping[str, Array]
 _KERAS_BATCH_SIZE = 32
 
 
+def sides(spec: Spec) -> tuple[str, ...]:
+    """What begins the names of a model's inputs, as in KerasNLP."""
+    return ("encoder_", "decoder_") if spec.encoder else ("",)
+
+
 def as_rows(x: Any, spec: Spec) -> Rows:
-    """Takes token ids, `{"token_ids", "padding_mask"}`, or a batch from `load_dataset`."""
-    if isinstance(x, Mapping) and "last_query" in x:
+    """Takes each side's `token_ids` and `padding_mask`, or a batch from `load_dataset`."""
+    if isinstance(x, Mapping) and ("source_segments" if spec.encoder else "last_query") in x:
         return dict(x)
     fields = dict(x) if isinstance(x, Mapping) else {"token_ids": x}
-    if "token_ids" not in fields or fields.keys() - {"token_ids", "padding_mask"}:
+    ids, masks = ([side + name for side in sides(spec)] for name in ("token_ids", "padding_mask"))
+    if not set(ids) <= fields.keys() <= {*ids, *masks}:
         raise InputError(
-            "Inputs must have the key token_ids, and may have padding_mask. "
+            f"Inputs must have the key {' and '.join(ids)}, and may have {' and '.join(masks)}. "
             f"Received: {', '.join(fields)}."
         )
-    ids = jnp.asarray(fields["token_ids"])
-    mask = jnp.asarray(fields.get("padding_mask", jnp.ones_like(ids)), bool)
+    *source, own = (_side(fields, side, spec) for side in sides(spec))
+    return _two_sided_rows(*source[0], *own) if source else padded_rows(*own)
+
+
+def _side(fields: Mapping[str, Any], side: str, spec: Spec) -> tuple[Array, Array]:
+    ids = jnp.asarray(fields[f"{side}token_ids"])
+    mask = jnp.asarray(fields.get(f"{side}padding_mask", jnp.ones_like(ids)), bool)
     if ids.ndim != 2 or mask.shape != ids.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
         raise InputError(
-            "token_ids must be integers of shape [rows, length], and padding_mask of that shape. "
-            f"Received: {ids.dtype} {list(ids.shape)} and {list(mask.shape)}."
+            f"{side}token_ids must be integers of shape [rows, length], and {side}padding_mask of "
+            f"that shape. Received: {ids.dtype} {list(ids.shape)} and {list(mask.shape)}."
         )
     spec.require_length(ids.shape[1])
-    return padded_rows(ids, mask)
+    return ids, mask
+
+
+def _two_sided_rows(source: Array, source_mask: Array, ids: Array, mask: Array) -> Rows:
+    if len(source) != len(ids):
+        raise InputError(
+            "encoder_token_ids and decoder_token_ids must have the same number of rows. "
+            f"Received: {len(source)} and {len(ids)}."
+        )
+    return {
+        "source_ids": jnp.where(source_mask, source, 0),
+        "source_segments": source_mask.astype(jnp.int32),
+        "token_ids": jnp.where(mask, ids, 0),
+        "segments": mask.astype(jnp.int32),
+        "padding_mask": mask,
+    }
 
 
 def padded_rows(ids: Array, mask: Array) -> Rows:
@@ -72,14 +98,23 @@ def as_training_rows(data: Any, spec: Spec) -> Rows:
     }
 
 
-def batch_shape(x: Any, batch_size: int | None) -> tuple[int, ...] | None:
-    """The shape of a step's token ids, if that can be told without reading from `x`."""
+def batch_shape(x: Any, batch_size: int | None, spec: Spec) -> tuple[tuple[int, ...], int] | None:
+    """A step's token ids' shape and its sources' length, if `x` tells without being read from."""
     if isinstance(x, Dataset):
-        return x.shape
-    ids = x.get("token_ids") if isinstance(x, Mapping) else x
-    if isinstance(ids, np.ndarray | Array) and ids.ndim == 2 and ids.size:
-        return min(len(ids), batch_size or _KERAS_BATCH_SIZE), ids.shape[1]
-    return None
+        return x.shape, x.source_length
+    found = [x.get(f"{side}token_ids") if isinstance(x, Mapping) else x for side in sides(spec)]
+    arrays = [a for a in found if isinstance(a, np.ndarray | Array) and a.ndim == 2 and a.size]
+    if len(arrays) < len(found):
+        return None
+    *source, ids = arrays
+    rows = min(len(ids), batch_size or _KERAS_BATCH_SIZE)
+    return (rows, ids.shape[1]), sum(each.shape[1] for each in source)
+
+
+def count_tokens(rows: Rows) -> Array:
+    """The examples' own, whether or not they are shared."""
+    own = rows["copies" if are_trees(rows) else "padding_mask"].sum()
+    return own + (rows["source_segments"] > 0).sum() if "source_segments" in rows else own
 
 
 def are_trees(rows: Rows) -> bool:

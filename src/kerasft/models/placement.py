@@ -11,8 +11,10 @@ from kerasft import private_keras
 from kerasft.distribution import mesh
 from kerasft.distribution.rules import MeshShape
 from kerasft.errors import OutOfMemoryError
+from kerasft.families import family_of
 from kerasft.models import arguments, budget
 from kerasft.models.backbone import Backbone
+from kerasft.models.encoder_decoder import EncoderDecoder
 from kerasft.notices import notify, warn
 from kerasft.ops.attention import choice
 from kerasft.optimizers.slots import Slot
@@ -20,11 +22,17 @@ from kerasft.planning import hardware, machine, report, search
 from kerasft.planning.work import Tensor
 
 
+def backbone_class(config: Mapping[str, Any]) -> type[Backbone]:
+    return EncoderDecoder if family_of(config).has_encoder else Backbone
+
+
 def weight_shapes(config: Mapping[str, Any], dtype: str) -> tuple[Tensor, ...]:
     """Builds the model without any values."""
     tensors: list[Tensor] = []
     with mesh.distribute(devices=jax.local_devices()[:1]).scope():
-        jax.eval_shape(lambda: tensors.extend(Backbone(config, dtype, hardware.CPU).tensors()))
+        jax.eval_shape(
+            lambda: tensors.extend(backbone_class(config)(config, dtype, hardware.CPU).tensors())
+        )
     return tuple(tensors)
 
 
@@ -51,7 +59,7 @@ def new_backbone(
         )
     _warn_of_whole_weights(tensors, distribution.shape)
     with distribution.scope(), budget.explaining(lambda: None):
-        backbone = Backbone(config, dtype, here, scheme)
+        backbone = backbone_class(config)(config, dtype, here, scheme)
     backbone.mesh_is_automatic, backbone.check_memory = chosen is None, check_memory
     _choose_kernel(backbone)
     if chosen is None and (here.devices > 1 or here.platform != "cpu"):
@@ -73,7 +81,8 @@ def _warn_of_whole_weights(tensors: tuple[Tensor, ...], shape: MeshShape) -> Non
 
 
 def _choose_kernel(backbone: Backbone) -> None:
-    name, spare = backbone.hardware.kernel(backbone.compute_dtype), backbone.kernel
+    name = backbone.hardware.kernel(backbone.compute_dtype, backbone.family.has_encoder)
+    spare = backbone.kernel
     if name != spare.name and keras.config.is_flash_attention_enabled() is not False:
         fused = choice.fused(name, backbone.spec.score_cap)
         backbone.kernel = choice.checked(fused, spare, backbone.spec.head_dim)

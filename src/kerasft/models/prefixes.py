@@ -29,7 +29,7 @@ _Seconds = dict[int, NDArray[np.float64]]
 
 def choose(step: Step, data: Dataset, training: bool) -> Trees | None:
     """`None` keeps the data's own rows."""
-    if not step.share_prefixes:
+    if not step.share_prefixes or data.corpus.has_two_sides:
         return None
     sharing = Sharing.WITHIN_EXAMPLES if step.objective.trains_prompts else Sharing.ALL
     steps = _sample(data)

@@ -27,13 +27,14 @@ class Prompt:
         """The most tokens that may follow."""
         require_at_least("max_new_tokens", max_new_tokens, 1)
         totals = [total for total in (max_length, spec.position_limit) if total is not None]
-        if totals and len(self.ids) >= min(totals):
+        used = 0 if spec.encoder else len(self.ids)
+        if totals and used >= min(totals):
             raise InputError(
                 f"A prompt has {len(self.ids):,} tokens, which leaves no room for a reply within "
                 f"{min(totals):,}. Shorten it, or raise max_length if the model allows."
             )
         wanted = max_new_tokens or max_length or _DEFAULT_NEW_TOKENS
-        limit = min([wanted, *(total - len(self.ids) for total in totals)])
+        limit = min([wanted, *(total - used for total in totals)])
         if limit > _MOST_NEW_TOKENS:
             raise InputError(
                 f"A reply may have up to {_MOST_NEW_TOKENS:,} tokens, and room is set aside for "
@@ -45,7 +46,7 @@ class Prompt:
         if self.tokenizer is None:
             return new
         new = new[:-1] if new[-1] in stop_ids else new
-        if self.tokenizer.chat_template:
+        if self.tokenizer.chat_template or self.tokenizer.has_two_sides:
             return self.tokenizer.decode(new)
         # Decoded alone, a continuation loses its leading space with some tokenizers.
         return self.tokenizer.decode(self.ids + new)[len(self.tokenizer.decode(self.ids)) :]

@@ -58,7 +58,7 @@ class Step:
         }
 
     def make_plan(
-        self, shape: Sequence[int], training: bool, any_mesh: bool = False
+        self, shape: Sequence[int], training: bool, any_mesh: bool = False, source_length: int = 0
     ) -> search.Plan:
         """`shape` is `[batch_size, length]` or `[batch_size, accumulation steps, length]`."""
         backbone = self.backbone
@@ -73,27 +73,32 @@ class Step:
             forward_only=not training,
             mesh=None if any_mesh else backbone.distribution.shape,
             gradient_checkpointing=self.gradient_checkpointing,
+            source_length=source_length,
         )
         self.plan = search.choose(work, backbone.hardware)
         if backbone.check_memory:
             budget.require_fit(self.plan)
         return self.plan
 
+    def _plan_for(self, rows: Rows, training: bool) -> search.Plan:
+        source_length = rows["source_ids"].shape[-1] if "source_ids" in rows else 0
+        return self.make_plan(rows["token_ids"].shape, training, source_length=source_length)
+
     def evaluate(self, values: Values, rows: Rows) -> Sums:
-        split = self.make_plan(rows["token_ids"].shape, training=False).split
+        split = self._plan_for(rows, training=False).split
         overview = self._overview(values, rows, split)
         return self._add_up(lambda micro: self._sums(values, micro, split, overview), rows, split)
 
     def scores(self, values: Values, rows: Rows, examples: int) -> Sums:
         """The log-probabilities of these rows' examples, at their places among all the data's."""
-        split = self.make_plan(rows["token_ids"].shape, training=False).split
+        split = self._plan_for(rows, training=False).split
         return self._forward(values, rows, split, functools.partial(scores_by_example, examples))
 
     def gradients(
         self, trainable: Values, frozen: Values, rows: Rows, iteration: Array
     ) -> tuple[Values, Sums]:
         """The gradient of the mean loss over all the rows, and the objective's sums."""
-        plan = self.make_plan(rows["token_ids"].shape, training=True)
+        plan = self._plan_for(rows, training=True)
         settings = report.settings(plan, self.backbone.kernel.name, inputs.are_trees(rows))
         notify(f"A step takes about {report.size(plan.memory.total)} per device: {settings}.")
         split, train_head = plan.split, self.backbone.head_layer().table.key in trainable
@@ -170,13 +175,14 @@ class Step:
         distribution = self.backbone.distribution
         shape = split.mesh.shards("rows"), split.micro_batches, split.rows
 
-        def arrange(x: Array) -> Array:
-            x = inputs.flatten(x)
-            x = jnp.pad(x, [(0, math.prod(shape) - len(x)), (0, split.length - x.shape[1])])
+        def arrange(name: str) -> Array:
+            x = inputs.flatten(rows[name])
+            extra = 0 if name.startswith("source_") else split.length - x.shape[1]
+            x = jnp.pad(x, [(0, math.prod(shape) - len(x)), (0, extra)])
             x = x.reshape(*shape, -1).swapaxes(0, 1).reshape(split.micro_batches, -1, x.shape[1])
             return distribution.constrain(x, (None, "rows", None))
 
-        stacked, work = jax.tree.map(arrange, rows), jax.jit(work)
+        stacked, work = {name: arrange(name) for name in sorted(rows)}, jax.jit(work)
 
         def micro_batch(index: Array | int) -> Rows:
             return {name: x[index] for name, x in stacked.items()}

@@ -139,7 +139,7 @@ class Stepper(private_keras.LoopChanges, keras.Model):
             "grad_norm": norm,
             "learning_rate": learning_rate,
         }
-        logs["tokens"] = rows["copies" if inputs.are_trees(rows) else "padding_mask"].sum()
+        logs["tokens"] = inputs.count_tokens(rows)
         return logs, (trainable, frozen, slots, metric_state)
 
     def test_step(self, state: State, data: Any) -> tuple[Sums, State]:

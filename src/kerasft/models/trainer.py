@@ -71,6 +71,8 @@ class Trainer(Stepper):
         """
         backbone, objective = self.backbone, arguments.objective(loss)
         backbone.spec.require_router(router_aux_loss_coef)
+        if objective.kind != "demos":
+            backbone.spec.require_decoder_only(type(objective).__name__, "Leave out the loss.")
         arguments.check_noise(neftune_noise_alpha, objective)
         if objective is not self._step.objective:
             self.references = References()
@@ -232,12 +234,12 @@ class Trainer(Stepper):
 
     def _arrange(self, x: Any, batch_size: int | None, training: bool) -> None:
         """Checks the memory before the optimizer takes any, and chooses the mesh if none is set."""
-        if not (shape := inputs.batch_shape(x, batch_size)):
+        if not (sizes := inputs.batch_shape(x, batch_size, self.backbone.spec)):
             return
         backbone, self._arranged_for_training = self.backbone, training
         automatic = backbone.mesh_is_automatic and (isinstance(x, Dataset) or not hosts.several())
         with self._on_mesh():
-            mesh = self._step.make_plan(shape, training, automatic).split.mesh
+            mesh = self._step.make_plan(sizes[0], training, automatic, sizes[1]).split.mesh
             if mesh != backbone.distribution.shape:
                 placement.move(backbone, self._state(), mesh)
                 self._traced_for = ""
@@ -262,6 +264,11 @@ class Trainer(Stepper):
         spec = self.backbone.spec
         if not isinstance(x, Dataset):
             return arguments.checked_arrays(x, spec)
+        if x.corpus.has_two_sides != bool(spec.encoder):
+            raise InputError(
+                f"{x.corpus.name} was loaded for another kind of model. Load it again with this "
+                "model's own tokenizer."
+            )
         spec.require_token(x.largest_id)
         spec.require_length(x.longest_example)
         if x.longest_example > spec.context_length:

@@ -76,7 +76,8 @@ def _options(work: Work, hardware: Hardware) -> Iterator[list[Change]]:
     )
     if smaller := [_quantize(scheme) for scheme in schemes]:
         yield smaller
-    powers = reversed(range(_SHORTEST_ROW.bit_length() - 1, (work.length - 1).bit_length()))
+    longest = max(work.length, work.source_length)
+    powers = reversed(range(_SHORTEST_ROW.bit_length() - 1, (longest - 1).bit_length()))
     if shorter := [_shorten(1 << power) for power in powers]:
         yield shorter
 
@@ -94,7 +95,12 @@ def _quantize(scheme: Scheme) -> Change:
 
 def _shorten(length: int) -> Change:
     words = f"--max-length {length}", f"load_dataset(max_length={length})"
-    return Change(*words, lambda work: replace(work, length=length))
+
+    def apply(work: Work) -> Work:
+        own, source = (min(length, each) for each in (work.length, work.source_length))
+        return replace(work, length=own, source_length=source)
+
+    return Change(*words, apply)
 
 
 def _more_devices(work: Work, hardware: Hardware) -> Iterator[Remedy]:

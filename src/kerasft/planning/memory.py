@@ -46,7 +46,15 @@ def _kept(work: Work, split: Split) -> float:
         inner += 0 if spec.mixture else (1 + spec.gated_mlp) * spec.mlp_width
         ranks = sum(t.shape[-1] for t in work.largest_run if t.axes[-1] == "rank")
         per_token += spec.width + ranks + inner / split.mesh.tensor
-    return 0 if work.forward_only else spec.depth * split.tokens * per_token
+    kept = spec.depth * split.tokens * per_token
+    if spec.encoder:
+        read = split.rows * work.source_length
+        kept += read * (spec.encoder.depth * per_token + 2 * spec.width)
+        # Cross-attention's queries, results and outputs, and the source's keys and values.
+        heads = 2 * spec.heads * spec.head_dim / split.mesh.tensor
+        crossing = split.tokens * (heads + spec.width) + read * heads
+        kept += split.keep_products * spec.depth * crossing
+    return 0 if work.forward_only else kept
 
 
 def _block(work: Work, split: Split, hardware: Hardware, itemsize: int) -> float:
@@ -61,10 +69,11 @@ def _block(work: Work, split: Split, hardware: Hardware, itemsize: int) -> float
     if spec.mixture:
         inner = 5 * spec.width * split.pooled_for_experts(spec)
     per_token = 7 * spec.width + 4 * heads + inner
-    values = gathered + split.tokens * per_token / (3 if work.forward_only else 1)
-    tile = min(hardware.attention_tile, split.tokens // split.rows)
-    tiled = hardware.kernel(work.compute_dtype) == "blockwise"
-    return values * itemsize + tiled * 3 * 4 * split.rows * spec.heads / mesh.tensor * tile**2
+    length = max(split.tokens // split.rows, work.source_length)
+    values = gathered + split.rows * length * per_token / (3 if work.forward_only else 1)
+    tile = min(hardware.attention_tile, length)
+    scores = (work.kernel(hardware) == "blockwise") * tile * (length if spec.encoder else tile)
+    return values * itemsize + 3 * 4 * split.rows * spec.heads / mesh.tensor * scores
 
 
 def _loss(work: Work, split: Split, hardware: Hardware, itemsize: int) -> float:

@@ -21,7 +21,7 @@ def settings(plan: Plan, kernel: str | None = None, as_needed: bool = False) -> 
     parts = [f"mesh {split.mesh}"] * (split.mesh.size() > 1) + [batches]
     if not plan.work.forward_only:
         parts.append(f"gradient checkpointing {'off' if split.keep_products else 'on'}")
-    kernel = kernel or plan.hardware.kernel(plan.work.compute_dtype)
+    kernel = kernel or plan.work.kernel(plan.hardware)
     return "; ".join([*parts, f"{kernel} attention"])
 
 
@@ -58,5 +58,5 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "micro_batches": split.micro_batches,
         "micro_batch_size": split.rows * split.mesh.shards("rows"),
         "gradient_checkpointing": not split.keep_products,
-        "attention": plan.hardware.kernel(plan.work.compute_dtype),
+        "attention": plan.work.kernel(plan.hardware),
     }

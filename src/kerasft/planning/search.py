@@ -37,9 +37,11 @@ class Plan:
 
 def choose(work: Work, hardware: Hardware) -> Plan:
     """If nothing fits, this gives the way that comes nearest."""
+    work.spec.require_sequence_axis(work.mesh.sequence if work.mesh else 1)
     plans = [
         Plan(work, hardware, s, estimate(work, s, hardware), speed.seconds(work, s, hardware))
         for mesh in ([work.mesh] if work.mesh else _meshes(hardware))
+        if mesh.sequence == 1 or not work.spec.encoder
         for s in _splits(work, mesh, hardware)
     ]
     least = min(plan.memory.total for plan in plans)
@@ -58,7 +60,8 @@ def most_tokens(work: Work, mesh: MeshShape, hardware: Hardware) -> int:
     length = mesh.padded_length(work.length, work.spec.kv_heads)
     asked = math.ceil(work.batch_size / mesh.shards("rows")) * length
     if hardware.platform == "cpu":
-        return min(asked, max(_CPU_TOKENS * mesh.sequence, length))
+        own = _CPU_TOKENS * mesh.sequence * length // max(length, work.source_length)
+        return min(asked, max(own, length))
     return asked
 
 

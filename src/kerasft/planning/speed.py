@@ -30,9 +30,14 @@ def model_operations(
 
     A token attends to `keys_seen` others on average, and `trained_share` of them need logits.
     """
-    head = head_key(spec)
-    uses = ((t, trained_share if t.key == head else len(t.shape) > 2) for t in tensors)
-    products = sum(t.size * active_share(spec, t) * share * (2 + t.trains) for t, share in uses)
+
+    def share(tensor: Tensor) -> float:
+        if tensor.key == head_key(spec):
+            return trained_share
+        side = 1 - trained_share if tensor.reads_source else trained_share
+        return (len(tensor.shape) > 2) * (side if spec.encoder else 1)
+
+    products = sum(t.size * active_share(spec, t) * share(t) * (2 + t.trains) for t in tensors)
     return 2 * (products + 6 * spec.depth * spec.heads * spec.head_dim * keys_seen)
 
 
@@ -44,14 +49,15 @@ def _passes(work: Work, split: Split) -> int:
 def _met(work: Work, split: Split, tensor: Tensor) -> float:
     """The values of one block's weight that a device multiplies for each of its own tokens."""
     pooled = split.pooled_for_experts(work.spec) if tensor.is_experts else 1
-    return tensor.in_use(split.mesh) * active_share(work.spec, tensor) * pooled
+    side = work.source_length / split.length if tensor.reads_source else 1
+    return tensor.in_use(split.mesh) * active_share(work.spec, tensor) * pooled * side
 
 
 def _operations(work: Work, split: Split, hardware: Hardware) -> float:
     spec, mesh, passes = work.spec, split.mesh, _passes(work, split)
     products = sum(t.blocks * _met(work, split, t) * (passes + work.learns(t)) for t in work.blocks)
     products += work.head.size // mesh.tensor * (min(passes, 2) + work.learns(work.head))
-    reach = work.reach or split.length
+    reach = (work.reach or split.length) + work.source_length
     # Attention's backward pass has five products to the forward's two.
     attention = spec.depth * spec.heads * spec.head_dim * reach / mesh.tensor
     attention *= passes + 1.5 * (passes > 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from kerasft.distribution.rules import MeshShape
 from kerasft.layers.spec import Spec, layer_of
 from kerasft.ops.quantization import Scheme, bytes_per_value
+from kerasft.planning.hardware import Hardware
 
 
 def is_quantized(key: str) -> bool:
@@ -43,6 +44,12 @@ class Tensor:
     @property
     def is_experts(self) -> bool:
         return "experts" in self.axes
+
+    @property
+    def reads_source(self) -> bool:
+        """Whether an encoder-decoder multiplies it with the source's tokens."""
+        crossing = (f"blocks/cross_attention/{name}/" for name in ("key", "value"))
+        return self.key.startswith(("encoder/", *crossing))
 
     def quantized(self, scheme: Scheme | None) -> "Tensor":
         if scheme is None or not is_quantized(self.key):
@@ -86,6 +93,8 @@ class Work:
     gradient_checkpointing: bool | None = None
     # How far attention looks, if that does not follow the rows' length.
     reach: int | None = None
+    # That of an encoder's rows.
+    source_length: int = 0
 
     @property
     def itemsize(self) -> int:
@@ -108,6 +117,9 @@ class Work:
     @functools.cached_property
     def head(self) -> Tensor:
         return next(tensor for tensor in self.tensors if tensor.key == head_key(self.spec))
+
+    def kernel(self, hardware: Hardware) -> str:
+        return hardware.kernel(self.compute_dtype, bool(self.spec.encoder))
 
     def learns(self, tensor: Tensor) -> bool:
         return tensor.trains and not self.forward_only

@@ -14,7 +14,10 @@ from kerasft.formats.source import Source
 _METHODS = {"sft": "supervised fine-tuning", "pretrain": "training on plain text"}
 
 
-def write_card(folder: Path, base: Source | None, method: str, facts: Mapping[str, Any]) -> None:
+def write_card(
+    folder: Path, base: Source | None, method: str, facts: Mapping[str, Any], has_encoder: bool
+) -> None:
+    kind = "Seq2SeqLM" if has_encoder else "CausalLM"
     is_adapter = (folder / "adapter_config.json").exists()
     library = "peft" if is_adapter else "transformers"
     header = {
@@ -25,7 +28,7 @@ def write_card(folder: Path, base: Source | None, method: str, facts: Mapping[st
     if base:
         facts = {"base model": base.short_name, **facts}
         header |= {"base_model": base.name} if base.revision else {}
-    loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
+    loader = f"Auto{'Peft' * is_adapter}ModelFor{kind}"
     # An indented block keeps whatever is in a file's name as plain text.
     table = textwrap.indent(yaml.safe_dump(dict(facts), sort_keys=False), "    ")
     write_text(
@@ -34,6 +37,6 @@ def write_card(folder: Path, base: Source | None, method: str, facts: Mapping[st
         f"# A {'fine-tuned' if base else 'trained'} {'LoRA adapter' if is_adapter else 'model'}\n\n"
         f"Made by {_METHODS.get(method, method)} with kerasft {kerasft.__version__}. "
         "Load it with "
-        f"`kerasft.CausalLM.from_preset` or `{library}.{loader}.from_pretrained`. "
+        f"`kerasft.{kind}.from_preset` or `{library}.{loader}.from_pretrained`. "
         f"The base model's licence applies.\n\n{table}",
     )

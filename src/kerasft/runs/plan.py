@@ -31,7 +31,11 @@ def default_dtype(hardware: Hardware) -> str:
 
 
 def work_for(
-    settings: Settings, preset: Preset, hardware: Hardware, shape: tuple[int, int, int]
+    settings: Settings,
+    preset: Preset,
+    hardware: Hardware,
+    shape: tuple[int, int, int],
+    source_length: int = 0,
 ) -> Work:
     """`shape` is the batch size, the accumulation steps and the rows' length."""
     work = Work(
@@ -41,6 +45,7 @@ def work_for(
         *shape,
         mesh=mesh_shape(hardware.devices, **settings.mesh) if settings.mesh else None,
         gradient_checkpointing=settings.gradient_checkpointing,
+        source_length=source_length,
     )
     if lora := preparation.new_lora(settings, preset) or _loaded_lora(preset):
         layers = {layer_of(tensor.key)[0] for tensor in work.tensors}
@@ -66,7 +71,7 @@ def arrange(settings: Settings, preset: Preset, data: Dataset, training: bool) -
     """Plans for this machine, refuses what does not fit, and sets the mesh for the model."""
     chosen = None if settings.mesh else mesh.chosen()
     hardware = here(settings)
-    work = work_for(settings, preset, hardware, data.shape)
+    work = work_for(settings, preset, hardware, data.shape, data.source_length)
     if chosen:
         work = replace(work, mesh=chosen.shape)
     if not training:

@@ -14,11 +14,13 @@ from kerasft.files import read_text, require_file
 from kerasft.formats import quantizing
 from kerasft.formats.preset import Preset
 from kerasft.layers.spec import CODES_CANNOT_LEARN, DEFAULT_RANK, Lora
-from kerasft.notices import notify
+from kerasft.notices import notify, warn
 from kerasft.runs.settings import LORA_OPTIONS, Settings, as_list, flag, lora_options
 
 if TYPE_CHECKING:
-    from kerasft.models.causal_lm import CausalLM
+    from kerasft.models.language_model import LanguageModel
+
+SFT_INSTEAD = "Use `kerasft sft`, on prompts and completions."
 
 
 def template_file(settings: Settings) -> Path | None:
@@ -26,7 +28,7 @@ def template_file(settings: Settings) -> Path | None:
     return Path(named).expanduser() if named and named not in ("none", "default") else None
 
 
-def open_preset(settings: Settings) -> Preset:
+def open_preset(settings: Settings, strict: bool = False) -> Preset:
     """The model's small files, with the chosen template and tokens. Paths are checked first."""
     for source in as_list(settings.data) + as_list(settings.eval_data):
         locating.require_found(source)
@@ -35,8 +37,15 @@ def open_preset(settings: Settings) -> Preset:
     preset = Preset(settings.model)
     if settings.from_scratch:
         preset.adapter_config = preset.saved_quantize = None
-    if settings.tokenizer:
+    if settings.tokenizer and settings.from_scratch:
         preset.use_tokenizer_of(Preset(settings.tokenizer))
+    elif settings.tokenizer and preset.tokenizer and not strict:
+        # A run's result has the tokenizer that its run.yaml names.
+        warn(f"{settings.model} has its own tokenizer, so {settings.tokenizer} is not read.")
+    elif settings.tokenizer:
+        preset.take_tokenizer(settings.tokenizer)
+    if settings.chat_template not in (None, "none"):
+        preset.spec.require_decoder_only("--chat-template", "It reads a prompt as it is. Drop it.")
     if template:
         preset.require_tokenizer().use_template(read_text(template), f"The template {template}")
     elif settings.chat_template == "default":
@@ -56,6 +65,8 @@ def quantization(settings: Settings, preset: Preset) -> str | None:
 def for_training(asked: Settings, preset: Preset) -> Settings:
     """Checks and fills in what is to be quantized and adapted. What is off is left at `None`."""
     preset.spec.require_router(asked.router_aux_loss_coef)
+    if asked.loss_type:
+        preset.spec.require_decoder_only("--loss-type", SFT_INSTEAD)
     name, trained = quantization(asked, preset), preset.saved_quantize
     on_8, on_4 = (
         name == n or (False if n == trained and not name else None) for n in ("int8", "nf4")
@@ -76,6 +87,9 @@ def for_training(asked: Settings, preset: Preset) -> Settings:
     elif name and not asked.lora_r:
         asked = replace(asked, lora_r=DEFAULT_RANK)
         notify(f"{CODES_CANNOT_LEARN} For another, give --lora-r.")
+    adapts = asked.lora_r or preset.adapter_config
+    if adapts and (asked.add_tokens or asked.trainable_token_indices):
+        adapting.require_trainable_embedding(preset.family, adapting.TOKEN_ROWS)
     if not (lora := new_lora(asked, preset)):
         return asked
     return replace(asked, lora_alpha=lora.alpha, lora_target_modules=[*lora.target_modules])
@@ -129,7 +143,7 @@ def check_data(settings: Settings, data: Dataset, preset: Preset) -> None:
     spec.require_token(data.largest_id)
 
 
-def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> "CausalLM":
+def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> "LanguageModel":
     import keras
 
     import kerasft
@@ -139,7 +153,8 @@ def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> 
     if settings.mesh:
         keras.distribution.set_distribution(kerasft.distribute(devices=None, **settings.mesh))
     dtype = dtype or settings.dtype or plan.default_dtype(plan.here(settings))
-    return kerasft.CausalLM.from_preset(
+    kind = kerasft.Seq2SeqLM if preset.family.has_encoder else kerasft.CausalLM
+    return kind.from_preset(
         preset,
         dtype=dtype,
         load_in_8bit=settings.load_in_8bit,

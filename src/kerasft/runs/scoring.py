@@ -9,7 +9,7 @@ from kerasft.data.corpus import Corpus
 from kerasft.errors import InputError
 
 if TYPE_CHECKING:
-    from kerasft.models.causal_lm import CausalLM
+    from kerasft.models.language_model import LanguageModel
 
 # Room past the longest right answer, for one that is spelled in more tokens.
 _SPARE_TOKENS = 16
@@ -35,7 +35,7 @@ def questions_in(corpus: Corpus) -> list[Question]:
 
 
 def exact_match(
-    model: "CausalLM", questions: list[Question], max_new_tokens: int | None = None
+    model: "LanguageModel", questions: list[Question], max_new_tokens: int | None = None
 ) -> tuple[float, list[str]]:
     """The share of replies that equal the answer, outer white space aside; and the replies."""
     from kerasft.models.prompts import Prompt

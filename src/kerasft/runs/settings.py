@@ -108,9 +108,9 @@ class Settings:
 
     from_scratch: bool | None = _setting(
         "scratch", switch, "", "take only the model's config, and start from random weights")
-    tokenizer: str | None = _setting(
-        "scratch", text, "M", "with --from-scratch: take the tokenizer of this other model")
 
+    tokenizer: str | None = _setting(
+        "model", text, "M", "another model's, for one that has none or is trained from scratch")
     lora_r: int | None = _setting(
         "model", whole(1), "RANK", "train a LoRA adapter; without it, all weights train")
     lora_alpha: float | None = _setting(
@@ -299,7 +299,6 @@ def _check_together(settings: Settings) -> None:
             "--eval-data or --eval-fraction",
             settings.eval_data or settings.eval_split or settings.eval_fraction,
         ),
-        ("tokenizer", "--from-scratch", settings.from_scratch),
         ("hub_checkpoints", "--push-to-hub", settings.push_to_hub),
         ("sample_steps", "--samples of 1 or more", settings.samples),
         ("learning_rate_end", "a --scheduler that decays", settings.scheduler != "constant"),

@@ -18,7 +18,7 @@ from kerasft.runs.folder import RunFolder, own_settings
 from kerasft.runs.settings import RECORD, Settings, lora_options
 
 if TYPE_CHECKING:
-    from kerasft.models.causal_lm import CausalLM
+    from kerasft.models.language_model import LanguageModel
 
 
 class Run:
@@ -45,7 +45,9 @@ class Run:
         revision = self._stored.get(RECORD, {}).get("model_revision")
         same = revision and self._stored["model"] == asked.model.removeprefix("hf://")
         pinned = replace(asked, model=f"{asked.model.partition('@')[0]}@{revision}")
-        self.preset = preset = preparation.open_preset(pinned if same else asked)
+        self.preset = preset = preparation.open_preset(pinned if same else asked, strict=True)
+        if self.command != "sft":
+            preset.spec.require_decoder_only(f"`kerasft {self.command}`", preparation.SFT_INSTEAD)
         asked = preparation.for_training(asked, preset)
         if date := self._stored.get(RECORD, {}).get("template_date"):
             preset.require_tokenizer().date = datetime.date.fromisoformat(str(date))
@@ -135,7 +137,7 @@ class Run:
             warmup_steps=warmup,
         )
 
-    def load_model(self) -> "CausalLM":
+    def load_model(self) -> "LanguageModel":
         settings = self.settings
         # Weights that will train must not be rounded to bfloat16 on the way in.
         mixed = settings.dtype == "bfloat16" and not self.uses_lora
@@ -146,7 +148,7 @@ class Run:
             model.enable_lora(settings.lora_r, seed=settings.seed, **lora_options(settings))
         return model
 
-    def train(self, model: "CausalLM") -> int:
+    def train(self, model: "LanguageModel") -> int:
         """Trains, and writes `model/` unless it is stopped. Gives the command's exit status."""
         from kerasft.callbacks.validation import Validation
         from kerasft.models import token_rows
@@ -177,7 +179,7 @@ class Run:
         pusher, model = self._pusher, self.folder.model
         return int(bool(pusher and not hosts.on_first(lambda: pusher.repository.push_model(model))))
 
-    def _compile(self, model: "CausalLM") -> None:
+    def _compile(self, model: "LanguageModel") -> None:
         from kerasft.optimizers import Schedule, catalogue
 
         settings = self.settings
@@ -201,7 +203,7 @@ class Run:
             share_prefixes=settings.share_prefixes,
         )
 
-    def _announce(self, model: "CausalLM") -> None:
+    def _announce(self, model: "LanguageModel") -> None:
         settings, lora = self.settings, model.backbone.lora
         trainable = sum(math.prod(weight.shape) for weight in model.trainable_weights)
         how = f"{lora.name} of rank {lora.rank}, alpha {lora.alpha:g}" if lora else "all weights"

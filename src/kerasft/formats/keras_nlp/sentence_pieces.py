@@ -22,7 +22,7 @@ def new_proto() -> Any:
         from sentencepiece import sentencepiece_model_pb2
     except ImportError:
         raise InputError(
-            "This model's tokenizer is a SentencePiece model in a preset. Run: pip install "
+            "This model's tokenizer is a SentencePiece model. Run: pip install "
             '"kerasft[keras-nlp]"; or, to do without TensorFlow: pip install sentencepiece'
         ) from None
     return sentencepiece_model_pb2.ModelProto()

@@ -9,7 +9,12 @@ from kerasft.ops.capping import capped
 
 
 def attend_to_cache(
-    query: Array, keys: Array, values: Array, visible: Array, cap: float | None
+    query: Array,
+    keys: Array,
+    values: Array,
+    visible: Array,
+    cap: float | None = None,
+    bias: Array | None = None,
 ) -> Array:
     """The query comes already scaled.
 
@@ -18,9 +23,12 @@ def attend_to_cache(
         keys: `[rows, kv_heads, head_dim, capacity]`, which a CPU multiplies without reordering.
         values: `[rows, kv_heads, capacity, head_dim]`.
         visible: `[rows, capacity]`.
+        bias: `[heads, capacity]`, to add to the scores.
     """
     grouped = query.reshape(*keys.shape[:2], -1, query.shape[-1])
     scores = capped(dot("rhqd,rhdk->rhqk", grouped, keys), cap)
+    if bias is not None:
+        scores += bias.reshape(scores.shape[1:])
     scores = jnp.where(visible[:, None, None], scores, HIDDEN)
     weights = jax.nn.softmax(scores).astype(values.dtype)
     return dot("rhqk,rhkd->rhqd", weights, values).astype(query.dtype).reshape(query.shape)

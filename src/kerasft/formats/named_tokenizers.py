@@ -1,0 +1,47 @@
+"""Finds a tokenizer by a name: a model's, a folder's, or that of a T5's SentencePiece file."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenizers import processors
+
+from kerasft.data.tokenizer import Tokenizer
+from kerasft.errors import InputError
+from kerasft.formats.keras_nlp import sentence_pieces
+from kerasft.formats.source import Source, open_source
+
+
+def load(name: str | os.PathLike[str], config: Mapping[str, Any]) -> Tokenizer:
+    """`config` is that of the model which will use it."""
+    path = Path(name).expanduser()
+    if path.name == "tokenizer.json":
+        path = path.parent
+    if path.is_file() and config.get("is_encoder_decoder"):
+        return _from_pieces(path, config)
+    is_folder = path.is_dir() and not (path / "run.yaml").is_file()
+    source = Source(str(path.resolve())) if is_folder else open_source(name)
+    if tokenizer := of_source(source, config):
+        return tokenizer
+    raise InputError(f"{source.name} has no tokenizer.json. Name a model or a folder that has one.")
+
+
+def of_source(source: Source, config: Mapping[str, Any]) -> Tokenizer | None:
+    if tokenizer := Tokenizer.from_files(source.find, config):
+        return tokenizer
+    pieces = config.get("is_encoder_decoder") and source.find("spiece.model")
+    return _from_pieces(pieces, config) if pieces else None
+
+
+def _from_pieces(path: Path, config: Mapping[str, Any]) -> Tokenizer:
+    backend, unknown = sentence_pieces.read(path)
+    special = {f"{n}_token": backend.id_to_token(config[f"{n}_token_id"]) for n in ("eos", "pad")}
+    end = special["eos_token"], config["eos_token_id"]
+    backend.post_processor = processors.TemplateProcessing(["$A", end[0]], special_tokens=[end])
+    settings = json.dumps(special | {"unk_token": unknown})
+    texts = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": settings}
+    tokenizer = Tokenizer.from_texts(texts, config)
+    assert tokenizer
+    return tokenizer
