@@ -101,7 +101,7 @@ def test_an_index_reaches_nothing_outside_its_folder(tmp_path):
     store |= {"driver": "gcs", "bucket": "t5x-dummy-bucket"}
     (folder / "checkpoint").write_bytes(msgpack.packb(tree))
     np.testing.assert_array_equal(read_t5x(folder)["vision/odd"], OTHER["vision/odd"])
-    store["path"] = "../beside"
+    store["path"] = str(tmp_path / "beside")
     (folder / "checkpoint").write_bytes(msgpack.packb(tree))
     with pytest.raises(kerasft.InputError, match="vision/odd cannot be read"):
         read_t5x(folder)["vision/odd"]
