@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import kerasft
 from kerasft.data.sides import packing
 from kerasft.formats.preset import Preset
+from kerasft.runs.scoring import questions_in
 from tests import tiny
 
 
@@ -97,3 +98,16 @@ def test_characters_that_a_reply_would_lose_are_reported(tokenizer, caplog):
     tokenizer.add_tokens(["{", "}"])
     kerasft.load_dataset(rows, tokenizer)
     assert "<unk>" not in caplog.text
+    saved = tokenizers.Tokenizer.from_str(tokenizer.texts()["tokenizer.json"])
+    assert saved.decode(tokenizer.encode("{ cat}"), skip_special_tokens=True) == "{ cat}"
+
+
+def test_exact_match_asks_with_the_prompt_that_training_reads(tokenizer):
+    data = kerasft.load_dataset(tiny.pairs(9), tokenizer, max_length=6, shuffle=False)
+    assert [q.prompt for q in questions_in(data)] == [source for source, *_ in unpacked(data)]
+
+
+def test_the_model_decides_the_sides_and_not_the_lender_of_its_tokenizer(t5, llama):
+    for model, lender in (llama, t5), (t5, llama):
+        (preset := Preset(model)).use_tokenizer_of(Preset(lender))
+        assert preset.tokenizer.has_two_sides == (model == t5)

@@ -149,12 +149,16 @@ def test_a_t5_with_a_part_too_many_or_the_wrong_tokenizer_is_refused(tmp_path, l
     file = tiny_t5.write_t5x_file(tmp_path / "model", tiny_t5.parameters() | extra)
     with pytest.raises(kerasft.InputError, match="encoder/layers_1/mlp/wo/bias in .* has no place"):
         kerasft.Seq2SeqLM.from_preset(file)
-    with pytest.raises(kerasft.InputError, match="tokens, and the model only 101"):
+    with pytest.raises(kerasft.InputError, match="tokens, and the model 101"):
         kerasft.Seq2SeqLM.from_preset(file, tokenizer=llama)
+    larger = tiny_t5.parameters() | {"token_embedder/embedding": np.zeros((2000, 16), np.float32)}
+    with pytest.raises(kerasft.InputError, match="tokens, and the model 2,000"):
+        kerasft.Seq2SeqLM.from_preset(tiny_t5.write_t5x_file(file, larger), tokenizer=llama)
 
 
 def test_a_run_starts_from_t5x_and_its_checkpoint_finds_that_base_again(tmp_path, t5, capsys):
     folder = tiny_t5.write_t5x_folder(tmp_path / "checkpoint_7", tiny_t5.parameters())
+    (folder / "tokenizer_config.json").write_text("{}")
     data, run = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(4)), tmp_path / "run"
     words = ["sft", f"--model={folder}", f"--data={data}", f"--output-dir={run}", "--max-steps=2"]
     words += ["--lora-r=2", "--lora-target-modules=v", "--samples=0", "--learning-rate=0.1"]

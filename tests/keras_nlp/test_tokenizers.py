@@ -174,6 +174,7 @@ def test_a_t5_takes_its_tokenizer_from_a_sentencepiece_file(tmp_path):
     named.take_tokenizer(tmp_path / "sentencepiece.model")
     (tmp_path / "spiece.model").write_bytes(proto)
     for ours in named.tokenizer, Preset(tmp_path).tokenizer:
+        assert ours.encode("<extra_id_0>") == [len(theirs) + 99, 1]
         for text in peers.corpus()[:50]:
             assert ours.encode(text) == theirs.encode(text, add_eos=True)
             assert ours.decode(ours.encode(text)[:-1]) == theirs.decode(theirs.encode(text))

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     with Run(settings) as sft:
         assert sft.held_out is not None
-        questions, model = scoring.questions_in(sft.held_out.corpus), sft.load_model()
+        questions, model = scoring.questions_in(sft.held_out), sft.load_model()
         before, old = scoring.exact_match(model, questions)
         notify(f"Exact match before training is {before:.0%}.")
         if sft.finished:

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     preparation.check_data(settings, data, preset)
     notify(data.summary())
-    questions = scoring.questions_in(data.corpus) if arguments.generate else None
+    questions = scoring.questions_in(data) if arguments.generate else None
     from kerasft.runs import plan
 
     plan.arrange(settings, preset, data, training=False)

@@ -88,8 +88,7 @@ class Tokenizer:
             raise InputError(f"{path} is not a tokenizer: {error}. Fetch it again.") from None
         tokenizer._take_added_tokens(config, path.parent)
         tokenizer._take_special_ids(model_config)
-        if model_config.get("is_encoder_decoder"):
-            tokenizer.decoder_start_id = model_config.get("decoder_start_token_id")
+        tokenizer.take_sides(model_config)
         tokenizer._sides = {name: config[name] for name in _SIDES if name in config}
         return tokenizer
 
@@ -134,6 +133,11 @@ class Tokenizer:
                 self._special_tokens.setdefault(name, token)
         # transformers matches a special token in text whether or not tokenizer.json lists it.
         self.add_tokens(list(self._special_tokens.values()))
+
+    def take_sides(self, model_config: Mapping[str, Any]) -> None:
+        """The model that uses it decides those, wherever its files came from."""
+        has_encoder = model_config.get("is_encoder_decoder")
+        self.decoder_start_id = model_config.get("decoder_start_token_id") if has_encoder else None
 
     def save(self, folder: Path) -> None:
         for name, text in self.texts().items():
@@ -201,7 +205,12 @@ class Tokenizer:
     def add_tokens(self, tokens: Sequence[str]) -> list[int]:
         """Gives their ids, whether or not they are new."""
         listed = self._added_tokens()
-        self._backend.add_special_tokens([token for token in tokens if token not in listed])
+        new = [token for token in tokens if token not in listed]
+        if self.has_two_sides:
+            # They are text here, and a T5's replies are decoded without the special tokens.
+            self._backend.add_tokens([tokenizers.AddedToken(t, normalized=False) for t in new])
+        else:
+            self._backend.add_special_tokens(new)
         return [self._backend.token_to_id(token) for token in tokens]
 
     def added_ids(self) -> set[int]:

@@ -10,8 +10,11 @@ from tokenizers import processors
 
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.errors import InputError
+from kerasft.families import family_of
 from kerasft.formats.keras_nlp import sentence_pieces
 from kerasft.formats.source import Source, open_source
+
+_SENTINELS = 100
 
 
 def load(name: str | os.PathLike[str], config: Mapping[str, Any]) -> Tokenizer:
@@ -37,6 +40,12 @@ def of_source(source: Source, config: Mapping[str, Any]) -> Tokenizer | None:
 
 def _from_pieces(path: Path, config: Mapping[str, Any]) -> Tokenizer:
     backend, unknown = sentence_pieces.read(path)
+    # T5X adds these after the file's pieces, the last first. mT5's file has its own.
+    has_room = (
+        backend.get_vocab_size() + _SENTINELS <= family_of(config).spec(config).vocabulary_size
+    )
+    if has_room and not any("<extra_id_" in piece for piece in backend.get_vocab()):
+        backend.add_special_tokens([f"<extra_id_{n}>" for n in reversed(range(_SENTINELS))])
     special = {f"{n}_token": backend.id_to_token(config[f"{n}_token_id"]) for n in ("eos", "pad")}
     end = special["eos_token"], config["eos_token_id"]
     backend.post_processor = processors.TemplateProcessing(["$A", end[0]], special_tokens=[end])

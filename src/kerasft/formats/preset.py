@@ -23,6 +23,9 @@ from kerasft.layers.spec import Spec
 if TYPE_CHECKING:
     import keras
 
+# An embedding may be padded past its tokenizer, to a round size.
+_MOST_SPARE_ROWS = 1024
+
 
 def open_weights(source: Source) -> dict[str, Stored]:
     """A model's tensors, unread, by transformers' names."""
@@ -142,10 +145,10 @@ class Preset:
                 "Drop --tokenizer, which is for a model without one, or for --from-scratch."
             )
         tokenizer = named_tokenizers.load(name, self.config)
-        if tokenizer.vocabulary_size > self.spec.vocabulary_size:
+        if not 0 <= self.spec.vocabulary_size - tokenizer.vocabulary_size <= _MOST_SPARE_ROWS:
             raise InputError(
                 f"The tokenizer of {name} has {tokenizer.vocabulary_size:,} tokens, and the model "
-                f"only {self.spec.vocabulary_size:,}. Name the one that it was trained with."
+                f"{self.spec.vocabulary_size:,}. Name the one that it was trained with."
             )
         self.tokenizer = tokenizer
 
@@ -169,6 +172,7 @@ class Preset:
         size = max(Config(self.config).size("vocab_size", 1), tokenizer.vocabulary_size)
         self.config = self.config | ids | {"vocab_size": size}
         tokenizer.context_length = self.spec.context_length
+        tokenizer.take_sides(self.config)
         self.tokenizer, self._text_settings = tokenizer, other
 
     def generation_config(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from kerasft.files import suggest_path
 from kerasft.formats import named_presets
 
 _REPOSITORY = re.compile(r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?")
-_MARKERS = ("config.json", "adapter_config.json")
+MARKERS = ("config.json", "adapter_config.json")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def open_source(preset: str | os.PathLike[str]) -> Source:
             f"The model {text!r} is neither a folder nor a hub name such as org/name.{near}"
         )
     near += named_presets.hint(text) if is_bare else ""
-    for marker in _MARKERS:
+    for marker in MARKERS:
         try:
             found = _download(match["name"], marker, match["revision"])
         except InputError as error:
@@ -84,7 +84,7 @@ def open_source(preset: str | os.PathLike[str]) -> Source:
 def _open_folder(path: Path) -> Source:
     if (path / "run.yaml").is_file() and (path / "model").is_dir():
         path /= "model"
-    if not any((path / marker).is_file() for marker in _MARKERS):
+    if not any((path / marker).is_file() for marker in MARKERS):
         if (path / "run.yaml").is_file() or (path / "checkpoints").is_dir():
             raise InputError(
                 f"The run in {path} has neither a result nor a checkpoint there yet. Run it again "
@@ -131,5 +131,5 @@ def _download(repository: str, filename: str, revision: str | None) -> Path | No
 def _is_cached(repository: str, revision: str | None) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
-    found = (try_to_load_from_cache(repository, name, revision=revision) for name in _MARKERS)
+    found = (try_to_load_from_cache(repository, name, revision=revision) for name in MARKERS)
     return any(isinstance(path, str) for path in found)

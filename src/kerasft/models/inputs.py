@@ -49,10 +49,10 @@ def _side(fields: Mapping[str, Any], side: str, spec: Spec) -> tuple[Array, Arra
 
 
 def _two_sided_rows(source: Array, source_mask: Array, ids: Array, mask: Array) -> Rows:
-    if len(source) != len(ids):
+    if len(source) != len(ids) or not source.shape[1] * ids.shape[1]:
         raise InputError(
-            "encoder_token_ids and decoder_token_ids must have the same number of rows. "
-            f"Received: {len(source)} and {len(ids)}."
+            "encoder_token_ids and decoder_token_ids must have the same number of rows, and a "
+            f"token in each. Received: {list(source.shape)} and {list(ids.shape)}."
         )
     return {
         "source_ids": jnp.where(source_mask, source, 0),

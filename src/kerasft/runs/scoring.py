@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kerasft.data.corpus import Corpus
+from kerasft.data.dataset import Dataset
 from kerasft.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,8 +21,9 @@ class Question:
     answer: list[int]
 
 
-def questions_in(corpus: Corpus) -> list[Question]:
+def questions_in(data: Dataset) -> list[Question]:
     """Each example's last trained reply, with the very tokens that come before it in training."""
+    corpus = data.corpus
     if corpus.records.table["is_text"].any():
         raise InputError(
             f"{corpus.name} holds plain text, which has no reply to match. Drop --generate."
@@ -30,7 +31,10 @@ def questions_in(corpus: Corpus) -> list[Question]:
     questions = []
     for record in corpus.records.where(corpus.records.table["targets"] > 0):
         start, stop = np.flatnonzero(np.diff(record.trained, append=False))[-2:] + 1
-        questions.append(Question(record.ids[:start].tolist(), record.ids[start:stop].tolist()))
+        prompt = record.ids[:start].tolist()
+        if corpus.has_two_sides:
+            prompt = prompt[:-1][: data.max_length - 1] + prompt[-1:]
+        questions.append(Question(prompt, record.ids[start:stop].tolist()))
     return questions
 
 
