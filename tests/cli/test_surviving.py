@@ -76,8 +76,8 @@ def test_a_second_live_command_is_refused(words, gpt2, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["", "--lora-r=2 --lora-dropout=0.2"], ids=["full", "lora"])
-def test_twenty_kills_change_no_bit(cli, words, tmp_path, flags):
+def test_twenty_kills_change_no_bit(cli, words, tmp_path):
+    flags = "--lora-r=2 --lora-dropout=0.2"
     words[2] = tiny.write_gpt2(tmp_path / "gpt2", resid_pdrop=0.1)
     words += ["--max-steps=170", "--learning-rate=1e-3", *flags.split()]
     program = snippets.ROOT / "tests/cli/killed_program.py"

@@ -167,7 +167,7 @@ def test_merges_that_cross_words_or_were_cut_short_are_reported(saved, notices):
 def test_a_t5_takes_its_tokenizer_from_a_sentencepiece_file(tmp_path):
     ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
     theirs = sentencepiece.SentencePieceProcessor(model_proto=(proto := peers.pieces(**ids)))
-    config = {"model_type": "t5", "tie_word_embeddings": False}
+    config = {"model_type": "t5", "tie_word_embeddings": False, "vocab_size": 512}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "sentencepiece.model").write_bytes(proto)
     named = Preset(tmp_path)

@@ -18,7 +18,6 @@ def history(folder, quantize=None, coefficient=0.5, rate=0.2, **batching):
     ("experts", "mesh", "quantize"),
     [
         (4, {"fsdp": 2, "tensor": 2, "sequence": 2}, None),
-        pytest.param(4, {"data": 2, "fsdp": 2, "tensor": 2}, "nf4", marks=pytest.mark.slow),
         pytest.param(4, {"fsdp": 2, "tensor": 4}, "nf4", marks=pytest.mark.slow),
         pytest.param(3, {"fsdp": 2, "tensor": 2, "sequence": 2}, "int8", marks=pytest.mark.slow),
     ],

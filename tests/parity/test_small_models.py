@@ -124,7 +124,8 @@ def test_ten_adamw_steps_give_pytorchs_losses(name, lora, tmp_path):
     peers.assert_close(ours, theirs, 1e-4)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+# What these have, a later family of theirs has too.
+@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"gemma", "llama", "mistral", "qwen2"}))
 def test_packed_rows_on_eight_devices_learn_what_single_examples_do_on_one(name, tmp_path):
     folder = peers.write(name, tmp_path / "base")
     # Either side of the length at which Phi-3 changes its positions.

@@ -19,7 +19,8 @@ def compiled(model, length, **flags):
     return shapes.traced_step(shapes.CONFIGS[model], plan).lower().compile()
 
 
-@pytest.mark.parametrize("case", memory.CASES, ids=lambda case: "-".join(map(str, case)))
+# `make bench-memory` compares them all.
+@pytest.mark.parametrize("case", memory.CASES[1::2], ids=lambda case: "-".join(map(str, case)))
 def test_the_plan_is_within_15_percent_of_the_compiler(case):
     planned, found = memory.compare(case)
     assert planned == pytest.approx(found, rel=0.15)
