@@ -19,6 +19,7 @@ import jax
 
 from benchmarks import shapes
 from kerasft.formats.preset import Preset
+from kerasft.notices import row_lengths
 from kerasft.planning import hardware, machine, search
 from kerasft.runs import plan as planning
 from kerasft.runs.settings import read_settings
@@ -108,7 +109,7 @@ def main() -> None:
     print(f"| {' | '.join(names)} |\n|{'---|' * len(names)}")
     for case in CASES:
         planned, compiled = compare(case)
-        lengths = " and ".join(f"{n:,}" for n in (case.source_length, case.length) if n)
+        lengths = row_lengths(case.source_length, case.length)
         cells = (
             *(case.model, f"LoRA {case.lora_r}" if case.lora_r else "all"),
             ", ".join(filter(None, (case.dtype, case.quantize))),

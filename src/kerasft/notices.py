@@ -39,3 +39,8 @@ def inert(text: str) -> str:
 
 def count(number: float, noun: str) -> str:
     return f"{number:,.15g} {noun}{'' if number == 1 else 's'}"
+
+
+def row_lengths(source_length: int, length: int) -> str:
+    """The encoder's is left out if there is none."""
+    return f"{source_length:,} and {length:,}" if source_length else f"{length:,}"

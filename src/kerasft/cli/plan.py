@@ -5,7 +5,7 @@ import json
 import os
 
 from kerasft.cli.parsing import add_settings, settings_from
-from kerasft.notices import count, notify
+from kerasft.notices import count, notify, row_lengths
 from kerasft.runs.settings import FIELDS, HOSTS
 
 # Without data, the largest that the defaults can be.
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     total, trained = (sum(t.size for t in work.tensors if t.trains >= n) for n in (0, 1))
     print(f"{settings.model}: {trained:,} of {total:,} parameters train, in {work.compute_dtype}.")
-    lengths = " and ".join(f"{n:,}" for n in (source_length, shape[2]) if n)
+    lengths = row_lengths(source_length, shape[2])
     print(f"A step has {count(shape[0] * shape[1], 'row')} of {lengths} tokens, on {target}.")
     print(f"Settings: {report.settings(plan)}.\n{report.memory(plan)}")
     print("It fits." if plan.fits else f"It does not fit. {report.advice(remedies)}")

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kerasft.data import fitting
 from kerasft.data.layouts import Kind
 from kerasft.data.reading import Findings
 from kerasft.data.selection import Selection
+from kerasft.data.sides.packing import sizes_of
 from kerasft.errors import InputError
 
 _NAMES = {
@@ -49,6 +51,10 @@ class Corpus:
     @property
     def has_two_sides(self) -> bool:
         return self.start_id is not None
+
+    def sequence_lengths(self, examples: Selection) -> NDArray[np.int32]:
+        """Those of all that the model reads of these examples."""
+        return sizes_of(examples).ravel() if self.has_two_sides else examples.sequence_lengths()
 
     @property
     def kind(self) -> Kind:

@@ -18,7 +18,7 @@ from kerasft.data.sides import packing as sides
 from kerasft.data.sides import rows as side_rows
 from kerasft.data.trees import Forest, Trees
 from kerasft.errors import InputError, require_at_least
-from kerasft.notices import count, inert
+from kerasft.notices import count, inert, row_lengths
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ class Dataset:
         *source, self._row_length = (min(room, 64 * math.ceil(n / 64)) for n in fullest)
         # The length of the encoder's rows, if there is one.
         self.source_length = sum(source)
-        self._sequences = sizes if corpus.has_two_sides else self.examples.sequence_lengths()
-        self.longest_example, self.tokens = int(self._sequences.max()), int(lengths.sum())
+        self.longest_example = int(corpus.sequence_lengths(self.examples).max())
+        self.tokens = int(lengths.sum())
         self.trained_tokens = int(self.examples.table["targets"].sum())
         self.largest_id = max(each.largest_id for each in corpus.findings)
         self.added_ids = sorted({i for each in corpus.findings for i in each.added_ids})
@@ -171,7 +171,7 @@ class Dataset:
     @functools.cached_property
     def keys_seen(self) -> float:
         """How many tokens each attends to, on average."""
-        lengths = self._sequences.astype(float)
+        lengths = self.corpus.sequence_lengths(self.examples).astype(float)
         return float((lengths * (lengths + 1) / 2).sum()) / self.tokens
 
     @functools.cached_property
@@ -200,7 +200,7 @@ class Dataset:
 
     def summary(self) -> str:
         """The size of the data, its batches, and everything that was cut or left out."""
-        lengths = " and ".join(f"{n:,}" for n in (self.source_length, self._row_length) if n)
+        lengths = row_lengths(self.source_length, self._row_length)
         lines = [
             f"{self.corpus.name}: {count(len(self.examples), 'example')} ({self.corpus.layout}), "
             f"{count(self.tokens, 'token')}, {self.trained_tokens:,} trained; the longest has "

@@ -3,7 +3,6 @@
 import math
 
 from kerasft.data.corpus import Corpus
-from kerasft.data.sides.packing import sizes_of
 
 _LONGEST_ROW = 2048
 _PACKED_ROW = 512
@@ -13,8 +12,7 @@ _STEPS_PER_EPOCH = 32
 
 def max_length(corpus: Corpus, context_length: int | None) -> int:
     """Holds the longest example, and several short ones if the data is plentiful."""
-    records = corpus.records
-    lengths = sizes_of(records) if corpus.has_two_sides else records.sequence_lengths()
+    lengths = corpus.sequence_lengths(corpus.records)
     plentiful = min(_PACKED_ROW, _power_of_two_below(int(lengths.sum()) / _STEPS_PER_EPOCH))
     longest = int(lengths.max(initial=2))
     # Accelerators work in blocks of 128; below that, short rows give a small file more steps.

@@ -20,11 +20,10 @@ OVERRIDE = "To try anyway, give --no-check-memory, or from_preset(check_memory=F
 def require_fit(plan: Plan, python: bool = True) -> None:
     if not plan.fits:
         remedies = advice.remedies(plan.work, plan.hardware)
-        length = max(plan.work.length, plan.work.source_length)
         raise OutOfMemoryError(
-            f"A step of {length:,}-token rows does not fit on {plan.hardware}, even with "
-            f"{report.settings(plan)}.\n{report.memory(plan)}\n{report.advice(remedies, python)}\n"
-            f"{OVERRIDE}"
+            f"A step of {plan.work.longest:,}-token rows does not fit on {plan.hardware}, even "
+            f"with {report.settings(plan)}.\n{report.memory(plan)}\n"
+            f"{report.advice(remedies, python)}\n{OVERRIDE}"
         )
 
 

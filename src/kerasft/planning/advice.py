@@ -76,8 +76,7 @@ def _options(work: Work, hardware: Hardware) -> Iterator[list[Change]]:
     )
     if smaller := [_quantize(scheme) for scheme in schemes]:
         yield smaller
-    longest = max(work.length, work.source_length)
-    powers = reversed(range(_SHORTEST_ROW.bit_length() - 1, (longest - 1).bit_length()))
+    powers = reversed(range(_SHORTEST_ROW.bit_length() - 1, (work.longest - 1).bit_length()))
     if shorter := [_shorten(1 << power) for power in powers]:
         yield shorter
 

@@ -101,6 +101,11 @@ class Work:
         return 2 if self.compute_dtype == "bfloat16" else 4
 
     @property
+    def longest(self) -> int:
+        """The rows' length, on whichever side has the longer ones."""
+        return max(self.length, self.source_length)
+
+    @property
     def has_lora(self) -> bool:
         return any("rank" in tensor.axes for tensor in self.tensors)
 
