@@ -22,7 +22,7 @@ from kerasft.formats.preset import Preset
 from kerasft.notices import row_lengths
 from kerasft.planning import hardware, machine, search
 from kerasft.runs import plan as planning
-from kerasft.runs.settings import read_settings
+from kerasft.runs.choosing import read_settings
 
 
 class Case(NamedTuple):

@@ -13,7 +13,7 @@ from benchmarks.speed.rows import Rows, read
 from kerasft.data.dataset import Dataset
 from kerasft.planning import hardware, speed
 from kerasft.runs import demo_data, plan, preparation
-from kerasft.runs.settings import read_settings
+from kerasft.runs.choosing import read_settings
 
 Job = dict[str, Any]
 

@@ -1,6 +1,7 @@
 """The errors that a user can mend. The command line prints these without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Mapping
 
 
@@ -37,8 +38,19 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def require_at_least(name: str, value: float | None, minimum: float) -> None:
     """Refuses a number below `minimum`. `None` stands for a default, and passes."""
-    if value is not None and not value >= minimum:
-        raise InputError(f"{name} must be at least {minimum}. Received: {value}.")
+    try:
+        if value is not None and not value >= minimum:
+            raise InputError(f"{name} must be at least {minimum}. Received: {value}.")
+    except TypeError:
+        raise InputError(f"{name} must be a number. Received: {value!r}.") from None
+
+
+def as_whole(name: str, value: float, minimum: int) -> int:
+    """Takes a float such as `1e3` too."""
+    require_at_least(name, value, minimum)
+    if value is None or value % 1:
+        raise InputError(f"{name} must be a whole number. Received: {value}.")
+    return int(value)
 
 
 def require_readable(subject: str, version: int, latest: int) -> None:
@@ -53,6 +65,19 @@ def require_readable(subject: str, version: int, latest: int) -> None:
 def brief(error: BaseException, limit: int = 300) -> str:
     """Another library's error, on one line."""
     return " ".join(str(error).split())[:limit] or type(error).__name__
+
+
+def explained(error: OSError) -> str:
+    """The system's complaint, with its path and what to do about it."""
+    caches = "HF_HOME moves the hub's cache, and KERASFT_CACHE kerasft's."
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        fix = f"Choose a path that you may read and write, or change its permissions. {caches}"
+    elif error.errno in (errno.ENOSPC, errno.EDQUOT):
+        fix = f"Free some space, or choose a path on another disk. {caches}"
+    else:
+        fix = "Check the path, its permissions and free space."
+    cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    return f"{cause}. {fix}"
 
 
 def differences(

@@ -1,14 +1,15 @@
 import os
 import re
 import shlex
+import socket
 import subprocess
 import sys
 
 import pytest
 import yaml
 
-from kerasft.runs.settings import read_settings
-from tests import hub, tiny
+from kerasft.runs.choosing import read_settings
+from tests import hub, processes, tiny
 
 
 @pytest.fixture
@@ -23,6 +24,13 @@ def weightless(tmp_path):
     ("flags", "complaint"),
     [
         ("--learning-rte 1", "--learning-rte is not a flag.*Did you mean --learning-rate"),
+        ("--lr 1e-4", "Did you mean --learning-rate"),
+        ("--per_device_train_batch_size 2", "Did you mean --batch-size"),
+        ("--resume_from_checkpoint run", "the same command resumes"),
+        ("--packing false", "'false' belongs to no flag. A switch takes no value"),
+        ("--output-dir my run", "'run' belongs to no flag.*quote a value"),
+        ("--model https://example.org/org/name/tree/main", "page on the hub, give org/name.$"),
+        ("--columns prompt=a,response=b", "Received: prompt, response. Our name goes before"),
         ("--learning-rate fast", "--learning-rate must be a number above 0. Received: 'fast'"),
         ("--learning-rate nan", "must be a number"),
         ("--batch-size 0", "--batch-size must be a whole number from 1"),
@@ -65,6 +73,7 @@ def test_a_mistake_is_reported_before_the_weights_are_needed(
 
 def test_a_wrong_or_incomplete_command_is_named(cli):
     assert "Did you mean evaluate?" in cli("evalute", status=2).err
+    assert cli("train", status=2).err.endswith("Did you mean sft?\n")
     assert "needs --data and --output-dir" in cli("sft", "--model", "m", status=2).err
 
 
@@ -82,6 +91,7 @@ def test_a_config_takes_the_flags_names_and_flags_win(tmp_path):
     ("text", "complaint"),
     [
         ("learning_rat: 1", "learning_rat is not a setting. Did you mean learning_rate"),
+        ("lr: 1", "lr is not a setting. Did you mean learning_rate"),
         ("seed: 1\nseed: 2", "sets seed twice"),
         ("packing: sometimes", "packing must be true or false"),
         ("- a", "must hold lines such as"),
@@ -94,6 +104,37 @@ def test_a_bad_config_is_named(cli, tmp_path, text, complaint):
     assert complaint in cli("sft", "--config", tmp_path / "c.yaml", status=2).err
 
 
+@pytest.mark.parametrize(
+    ("variables", "complaint"),
+    [
+        ({"KERAS_BACKEND": "tensorflow"}, "the backend is 'tensorflow'. Set KERAS_BACKEND=jax"),
+        ({"JAX_PLATFORMS": "gpus"}, "under JAX_PLATFORMS=gpus: .*set JAX_PLATFORMS=cpu"),
+        ({}, "locked/run: Permission denied. Choose a path that you may read and write"),
+    ],
+)
+def test_a_fault_of_the_machine_is_explained(weightless, chats_file, variables, complaint):
+    (locked := chats_file.parent / "locked").mkdir(mode=0o555)
+    # Root may write anywhere, unless it gives that up.
+    words = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
+    words += [sys.executable, "-m", "kerasft", "sft", "--model", weightless, "--data", chats_file]
+    words += ["--output-dir", locked / "run"]
+    environment = processes.environment() | variables
+    result = subprocess.run(words, env=environment, capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False), result.stderr
+    assert re.search(complaint, result.stderr), result.stderr
+
+
+def test_no_network_is_explained(cli, hub_server, chats_file, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}/{{repo_id}}/{{revision}}/{{filename}}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", address)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)
+        said = cli("inspect", "--model=org/tiny", "--data", chats_file, status=2).err
+    assert re.search("could not be fetched.*refused.*Check the name and the connection", said)
+
+
+@pytest.mark.slow
 def test_the_hub_is_asked_for_weights_only_once_all_else_is_right(llama, chats_file, tmp_path):
     with hub.serve({"org/tiny": llama}) as server:
         address, asked = server.address, server.asked

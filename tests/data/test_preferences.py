@@ -157,6 +157,24 @@ def test_the_fingerprint_and_the_cache_know_sides_and_labels(tokenizer, tmp_path
 def test_a_label_that_is_no_verdict_is_just_another_column(tokenizer):
     row = {"prompt": "a", "completion": "b", "label": 1}
     assert "not used: label" in kerasft.load_dataset([row], tokenizer).summary()
+    data = kerasft.load_dataset([row | {"label": None}] * 150 + [row], tokenizer)
+    assert (data.corpus.kind, len(data.examples)) == ("demos", 151)
+
+
+@pytest.mark.parametrize(
+    ("row", "blank", "kind"),
+    [
+        ({"prompt": "a", "completion": "b", "label": False}, {"label": None}, "labels"),
+        ({"messages": [ASKED, BAD], "label": "false"}, {"label": ""}, "labels"),
+        (LAYOUTS["UltraFeedback"], {"rejected": None}, "pairs"),
+    ],
+)
+def test_a_first_row_without_its_verdict_is_a_bad_row(row, blank, kind, tokenizer):
+    rows = [row | blank, row | blank, row, row]
+    with pytest.raises(kerasft.InputError, match=f"row 0: {next(iter(blank))} is"):
+        kerasft.load_dataset(rows, tokenizer)
+    data = kerasft.load_dataset(iter(rows), tokenizer, skip_bad_rows=True)
+    assert (data.corpus.kind, len(data.examples)) == (kind, 2)
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,19 @@ def test_lora_after_training_needs_a_new_optimizer(model):
         (lambda m, d: m.compile() or m.fit(d, batch_size=4), "Give it to load_dataset"),
         (lambda m, d: m.compile() or m.fit(d, validation_split=0.1), "data.split"),
         (lambda m, d: m.compile() or m.fit(["a cat"]), "load_dataset"),
+        (lambda m, d: m.compile() or m.fit(d, epochs=0.5), "epochs must be a whole number"),
+        (lambda m, d: m.compile() or m.fit((d, d)), "validation_data=held_out"),
+        (
+            lambda m, d: m.compile() or m.fit(d, callbacks=[kerasft.callbacks.Progress]),
+            r"the class Progress.*Progress\(",
+        ),
+        (lambda m, d: m.compile(optimizer=2e-4), r"AdamW\(.*Received: 0.0002"),
+        (lambda m, d: m.compile(optimizer="adamw_torch"), r"AdamW\(.*Received: 'adamw_torch'"),
+        (lambda m, d: kerasft.CausalLM("org/name"), "CausalLM.from_preset"),
+        (lambda m, d: kerasft.load_dataset([], m.tokenizer, batch_size="4"), "a number.*'4'"),
+        (lambda m, d: kerasft.load_dataset([], m.tokenizer, batch_size=2.5), "a whole number"),
+        (lambda m, d: kerasft.load_dataset([], m.tokenizer, columns="text=a"), "must be a dict"),
+        (lambda m, d: kerasft.load_dataset(["a cat", "sat"], m.tokenizer), 'as {"text"'),
         (lambda m, d: m(np.array([[1, 999]])), "Received: 999"),
         (lambda m, d: m({"input_ids": np.array([[1]])}), "Received: input_ids"),
         (lambda m, d: m.compile() or m.fit(np.ones((2, 4), int), np.ones(2)), "y must hold"),
@@ -190,6 +203,21 @@ def test_a_mistake_is_named_and_the_weights_survive_it(model, mistake, complaint
     with pytest.raises(kerasft.InputError, match=complaint):
         mistake(model, kerasft.load_dataset(tiny.pairs(2), model.tokenizer))
     np.testing.assert_equal(tiny.snapshot(model.backbone.base_weights()), before)
+
+
+@pytest.mark.parametrize("mistake", [{"metrics": ["accuracy"]}, {"optimizer": "muon"}], ids=str)
+def test_a_refused_compile_leaves_the_earlier_one_in_force(model, mistake):
+    model.compile(neftune_noise_alpha=5)
+    before, references = model.get_compile_config(), model.references
+    with pytest.raises(kerasft.InputError):
+        model.compile(loss=kerasft.losses.DPO(), **mistake)
+    assert model.get_compile_config() == before
+    assert model.references is references
+
+
+def test_a_whole_number_may_be_spelled_as_a_float(model):
+    data = kerasft.load_dataset(tiny.pairs(9), model.tokenizer, max_length=1e2, batch_size=2.0)
+    assert data.batch(0)["token_ids"].shape == (2, 100)
 
 
 def test_learned_positions_limit_the_length(gpt2):

@@ -21,7 +21,7 @@ from kerasft.cli import (
     sft,
 )
 from kerasft.cli.parsing import Parser
-from kerasft.errors import DivergedError, InputError
+from kerasft.errors import DivergedError, InputError, explained
 from kerasft.runs import launch
 
 _COMMANDS = (
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:
-        print(f"error: {error}. Check the path, its permissions and free space.", file=sys.stderr)
+        print(f"error: {explained(error)}", file=sys.stderr)
         return launch.leave(2)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

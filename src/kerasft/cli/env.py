@@ -5,7 +5,8 @@ import math
 import platform
 
 import kerasft
-from kerasft import backend
+from kerasft.runs import launch
+from kerasft.runs.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
     for package in environment.packages():
         note = "" if package.in_range else f": outside the tested range, {package.tested}"
         print(f"{package.name} {package.version or 'is missing'}{note}", flush=True)
-    backend.require_jax()
+    launch.start(Settings())
     print(*environment.devices(), sep="\n", flush=True)
     loss = environment.bfloat16_step()
     print(f"bfloat16 step: {'ok' if math.isfinite(loss) else 'failed'}, loss {loss:.3f}")

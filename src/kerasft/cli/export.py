@@ -45,8 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("An adapter is always stored in float32. Drop --dtype.")
     to_preset = arguments.format == "keras-nlp"
     if to_preset and (arguments.no_merge or arguments.stored_dtype == "bfloat16"):
-        flag = "--no-merge" if arguments.no_merge else "--dtype"
-        raise InputError(f"A preset is written merged, and in float32. Drop {flag}.")
+        given = "--no-merge" if arguments.no_merge else "--dtype"
+        raise InputError(f"A preset is written merged, and in float32. Drop {given}.")
     from kerasft.formats import keras_nlp
     from kerasft.runs import launch, preparation
 

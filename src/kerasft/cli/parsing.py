@@ -6,11 +6,19 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from kerasft.errors import InputError, suggest
-from kerasft.runs import values
-from kerasft.runs.settings import FIELDS, HOSTS, QUANTIZING, Settings, flag, read_settings
+from kerasft.runs import other_names, values
+from kerasft.runs.choosing import read_settings
+from kerasft.runs.settings import FIELDS, HOSTS, QUANTIZING, Settings, flag
 
-READING: tuple[str, ...] = ("split", "columns", "chat_template", "skip_bad_rows")
-READING += ("max_length", "packing", "batch_size")
+READING = (
+    "split",
+    "columns",
+    "chat_template",
+    "skip_bad_rows",
+    "max_length",
+    "packing",
+    "batch_size",
+)
 HOLDING_OUT = ("eval_data", "eval_split", "eval_fraction")
 RUNNING = ("tokenizer", "dtype", *QUANTIZING, "mesh", "check_memory", *HOSTS)
 _LISTS: tuple[values.Parser, ...] = (
@@ -19,8 +27,8 @@ _LISTS: tuple[values.Parser, ...] = (
     values.texts,
     values.sources,
     values.weights,
+    values.token_ids,
 )
-_LISTS += (values.token_ids,)
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,18 +44,25 @@ class Parser(argparse.ArgumentParser):
         words, end = list(argv or ["--help"]), [*argv, "--"].index("--")
         command = self.commands.get(words[0])
         if command is None and not words[0].startswith("-"):
-            self.error(
-                f"{words[0]} is not a command.{suggest(words[0], self.commands)}".rstrip(".")
-            )
+            meant = "sft" if re.fullmatch("train|fit|(fine.?)?tune", words[0]) else words[0]
+            hint = suggest(meant, self.commands) or f" Give one of {', '.join(self.commands)}."
+            raise InputError(f"{words[0]} is not a command.{hint}")
         known = re.findall(r"--[a-z\d-]+", (command or self).format_help())
         for index, word in enumerate(words[:end]):
             if match := re.fullmatch(r"(--[\w-]+)(=.*)?", word, re.DOTALL):
                 name = match[1].replace("_", "-")
                 if name not in known:
-                    hint = suggest(name, known) or f" See `{(command or self).prog} --help`."
+                    hint = other_names.hint(name[2:].replace("-", "_"), known, flag)
+                    hint = hint or f" See `{(command or self).prog} --help`."
                     raise InputError(f"{match[1]} is not a flag of this command.{hint}")
                 words[index] = name + (match[2] or "")
-        return self.parse_args(words)
+        arguments, extra = self.parse_known_args(words)
+        if extra:
+            fix = "Put its flag before it, or quote a value that has spaces"
+            if extra[0].lower() in ("true", "false"):
+                fix = "A switch takes no value: --packing turns one on, and --no-packing off"
+            (command or self).error(f"{extra[0]!r} belongs to no flag. {fix}")
+        return arguments
 
 
 def add_settings(

@@ -5,7 +5,8 @@ import time
 
 from kerasft.cli.parsing import add_settings, settings_from
 from kerasft.errors import InputError
-from kerasft.runs.settings import FIELDS, FOREIGN, HARDWARE, read_config
+from kerasft.runs.choosing import read_config
+from kerasft.runs.settings import FIELDS, FOREIGN, HARDWARE
 
 
 def add_arguments(command: str, parser: argparse.ArgumentParser) -> None:

@@ -53,7 +53,7 @@ class Corpus:
         return self.start_id is not None
 
     def sequence_lengths(self, examples: Selection) -> NDArray[np.int32]:
-        """Those of all that the model reads of these examples."""
+        """Those of all that the model reads; with two sides, the sources and then the targets."""
         return sizes_of(examples).ravel() if self.has_two_sides else examples.sequence_lengths()
 
     @property

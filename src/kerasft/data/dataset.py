@@ -17,7 +17,7 @@ from kerasft.data.rows import Batch, Sharing, build_rows, describe_pairs, groupe
 from kerasft.data.sides import packing as sides
 from kerasft.data.sides import rows as side_rows
 from kerasft.data.trees import Forest, Trees
-from kerasft.errors import InputError, require_at_least
+from kerasft.errors import InputError, as_whole
 from kerasft.notices import count, inert, row_lengths
 
 
@@ -33,10 +33,10 @@ class Batching:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require_at_least("batch_size", self.batch_size, 1)
-        require_at_least("gradient_accumulation_steps", self.gradient_accumulation_steps, 1)
-        require_at_least("max_length", self.max_length, 2)
-        require_at_least("seed", self.seed, 0)
+        least = {"batch_size": 1, "gradient_accumulation_steps": 1, "max_length": 2, "seed": 0}
+        for name, minimum in least.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, as_whole(name, value, minimum))
 
 
 class Dataset:
@@ -63,7 +63,8 @@ class Dataset:
             self.examples = mixing.mix(self.unmixed, corpus.names, corpus.weights, batching.seed)
         # Both sequences of a preference are in one row.
         lengths, room = self.examples.lengths, self.max_length * (1 + (corpus.kind != "demos"))
-        sizes = sides.sizes_of(self.examples) if corpus.has_two_sides else lengths[None]
+        sequences = corpus.sequence_lengths(self.examples)
+        sizes = sequences.reshape(2, -1) if corpus.has_two_sides else lengths[None]
         if not batching.packing:
             self._rows = packing.one_each(lengths)
         elif corpus.has_two_sides:
@@ -80,7 +81,7 @@ class Dataset:
         *source, self._row_length = (min(room, 64 * math.ceil(n / 64)) for n in fullest)
         # The length of the encoder's rows, if there is one.
         self.source_length = sum(source)
-        self.longest_example = int(corpus.sequence_lengths(self.examples).max())
+        self.longest_example = int(sequences.max())
         self.tokens = int(lengths.sum())
         self.trained_tokens = int(self.examples.table["targets"].sum())
         self.largest_id = max(each.largest_id for each in corpus.findings)

@@ -30,6 +30,7 @@ _PREFERENCES: tuple[dict[str, Sequence[str]], ...] = (
     {"prompt": _PROMPTS, "completion": _COMPLETIONS, "label": ("label", "kto_tag")},
     {"messages": _MESSAGES, "label": ("label", "kto_tag")},
 )
+_VERDICTS = ("chosen", "rejected", "label")
 _FOR_CHATS: dict[str, Sequence[str]] = {
     "system": ("system", "system_prompt"),
     "tools": ("tools", "functions"),
@@ -81,10 +82,14 @@ class Layout:
 
 
 def check_columns(columns: Mapping[str, str]) -> None:
+    if not isinstance(columns, Mapping):
+        raise InputError(
+            f'columns must be a dict, as in {{"text": "body"}}. Received: {columns!r}.'
+        )
     if not any(columns.keys() <= {*n, *_OPTIONAL[next(iter(n))]} for n in _named(columns)):
         raise InputError(
             f"columns must name {_EXPECTED}, as in prompt=question,completion=answer. "
-            f"Received: {', '.join(columns)}."
+            f"Received: {', '.join(columns)}. Our name goes before the =, and the file's after it."
         )
     if len(set(columns.values())) < len(columns):
         raise InputError(f"Each name needs a column of its own. Received: {dict(columns)}.")
@@ -112,6 +117,13 @@ def candidates(row: Mapping[Any, Any], columns: Mapping[str, str] | None) -> lis
         if judged := [each for each in _guessed(row, [kind]) if _is_judged(row, each)]:
             return judged
     return _guessed(row, _NEEDED)
+
+
+def lacks_verdict(row: Mapping[Any, Any]) -> bool:
+    """Whether it has the columns of a preference, with a label or a side left blank."""
+    fitting = (each.needed for kind in _PREFERENCES for each in _guessed(row, [kind]))
+    columns = (each[name] for each in fitting for name in each.keys() & _VERDICTS)
+    return any(row[column] is None or row[column] == "" for column in columns)
 
 
 def _is_judged(row: Mapping[Any, Any], layout: Layout) -> bool:

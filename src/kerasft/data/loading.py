@@ -13,7 +13,7 @@ from kerasft.data.corpus import Corpus
 from kerasft.data.dataset import Batching, Dataset
 from kerasft.data.reading import Findings, Options, Reader
 from kerasft.data.selection import Selection
-from kerasft.data.sources.locating import locate
+from kerasft.data.sources.locating import locate, require_found
 from kerasft.data.sources.objects import Items
 from kerasft.data.sources.parts import Source
 from kerasft.data.tokenizer import Tokenizer
@@ -111,6 +111,15 @@ def _report(name: str, findings: Findings, tokenizer: Tokenizer) -> None:
         warn(f"Skipped {more:,} more. `kerasft inspect --skip-bad-rows` lists them.")
 
 
+def _require_path(first: str) -> None:
+    try:
+        require_found(first)
+    except InputError as error:
+        raise InputError(
+            f'{error} A list of strings is read as paths; give each text as {{"text": ...}}.'
+        ) from None
+
+
 def load_dataset(
     source: Any,
     tokenizer: Tokenizer | None,
@@ -158,6 +167,8 @@ def load_dataset(
     batching = Batching(batch_size, gradient_accumulation_steps, max_length, packing, shuffle, seed)
     items = source if isinstance(source, list | tuple) else ()
     is_several = items and (weights is not None or isinstance(items[0], str | os.PathLike))
+    if is_several and isinstance(items[0], str) and "\n" not in items[0]:
+        _require_path(items[0])
     sources = open_sources(source if is_several else [source], split)
     readers = readers_for(sources, Options(columns, skip_bad_rows, formatting_func))
     provide_template(readers, tokenizer)

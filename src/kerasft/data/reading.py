@@ -132,12 +132,17 @@ class Reader:
     def _open(self, part: Part) -> tuple[Layout | None, list[Row], Iterator[Row]]:
         """The layout, the rows that were read to find it, and the rest."""
         part.notes.clear()
-        rows, first = map(self._formatted, part.rows(self._columns_used)), list[Row]()
+        rows: Iterator[Row] = map(self._formatted, part.rows(self._columns_used))
+        first = list[Row]()
         for row in itertools.islice(rows, _ROWS_TO_RECOGNISE):
             first.append(row)
             if row.fault and not self.options.skip_bad_rows:
                 self._bad(row.place, row.fault)
             if not row.fault and (found := self._candidates(row.value)):
+                if found[0].kind == "demos" and layouts.lacks_verdict(row.value):
+                    more, rows = self._up_to_verdict(rows)
+                    first += more
+                    row, found = first[-1], self._candidates(first[-1].value)
                 if len(found) > 1:
                     raise layouts.ambiguous(row.place, row.value, found)
                 columns = self.options.columns
@@ -150,6 +155,15 @@ class Reader:
         if first:
             raise InputError(inert(f"{first[0].place}: {first[0].fault}"))
         return None, first, rows
+
+    def _up_to_verdict(self, rows: Iterator[Row]) -> tuple[list[Row], Iterator[Row]]:
+        """The rows through the next preference, or none if that is not near; and the rest."""
+        ahead = list[Row]()
+        for row in itertools.islice(rows, _ROWS_TO_RECOGNISE):
+            ahead.append(row)
+            if not row.fault and any(each.kind != "demos" for each in self._candidates(row.value)):
+                return ahead, rows
+        return [], itertools.chain(ahead, rows)
 
     def _candidates(self, row: Mapping[Any, Any]) -> list[Layout]:
         found = layouts.candidates(row, self.options.columns)

@@ -41,7 +41,7 @@ class Selection(Sequence[Tokens]):
         return self.table["length"]
 
     def sequence_lengths(self) -> NDArray[np.int32]:
-        """Those of what the model reads: one for each example, or two."""
+        """Those of what a decoder alone reads: one for each example, or two."""
         second = self.table["second"]
         return np.concatenate([self.lengths - second, second[second > 0]])
 

@@ -171,6 +171,7 @@ class Tokenizer:
         return self.with_ends(ids) if self.has_two_sides else self.with_start(ids)
 
     def decode(self, token_ids: Iterable[int]) -> str:
+        """The text of these ids, with any special tokens written out."""
         ids = [int(token_id) for token_id in token_ids]
         return str(self._backend.decode(ids, skip_special_tokens=False))
 

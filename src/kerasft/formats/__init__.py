@@ -1,4 +1,4 @@
-"""Named tensors and their settings, in and out: the hub, safetensors, transformers, PEFT, T5X."""
+"""Named tensors and their settings, in and out: transformers, PEFT, KerasNLP, T5X and our own."""
 
 from typing import TYPE_CHECKING, Any
 

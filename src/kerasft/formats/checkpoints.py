@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from etils import epath
 
 from kerasft.errors import InputError, require_readable
+from kerasft.formats.source import holds_model, is_finished_run
 from kerasft.notices import warn
 
 FORMAT_VERSION = 1
@@ -67,8 +68,7 @@ def named_by(source: str | os.PathLike[str]) -> list[epath.Path]:
     path = location(source)
     if (path / "record").is_dir() and (path / "state").is_dir():
         return [path]
-    finished = (path / "run.yaml").exists() and (path / "model").is_dir()
-    if finished or any((path / name).exists() for name in ("config.json", "adapter_config.json")):
+    if is_finished_run(path) or holds_model(path):
         return []
     return saved_in(path if path.name == FOLDER else path / FOLDER)
 

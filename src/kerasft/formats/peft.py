@@ -1,4 +1,4 @@
-"""PEFT's `adapter_config.json`."""
+"""PEFT's `adapter_config.json`, and our file beside it that names the base's quantization."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Everything about a model but its weights: small files, read without JAX."""
+"""Opens any kind of model, without JAX: its config, its tokenizer, and where its tensors are."""
 
 import functools
 import os

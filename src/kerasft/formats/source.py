@@ -5,12 +5,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from kerasft.errors import InputError
+from etils import epath
+
+from kerasft.errors import InputError, brief
 from kerasft.files import suggest_path
 from kerasft.formats import named_presets
 
 _REPOSITORY = re.compile(r"(?P<name>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?")
-MARKERS = ("config.json", "adapter_config.json")
+_MARKERS = ("config.json", "adapter_config.json")
 
 
 @dataclass(frozen=True)
@@ -62,16 +64,18 @@ def open_source(preset: str | os.PathLike[str]) -> Source:
         return Source(handle)
     match = _REPOSITORY.fullmatch(text.removeprefix("hf://"))
     near = suggest_path(path)
+    if page := re.fullmatch(r"https?://[^/]+/([^/]+/[^/?#]+).*", text):
+        near = f" If that is its page on the hub, give {page[1]}."
     if not match or not isinstance(preset, str):
         raise InputError(
             f"The model {text!r} is neither a folder nor a hub name such as org/name.{near}"
         )
     near += named_presets.hint(text) if is_bare else ""
-    for marker in MARKERS:
+    for marker in _MARKERS:
         try:
             found = _download(match["name"], marker, match["revision"])
         except InputError as error:
-            raise InputError(f"{error}{near if is_bare else ''}") from None
+            raise InputError(f"{error}{near}") from None
         if found:
             # The cache keeps a file under its commit. Pinning that keeps all the files in step.
             return Source(match["name"], found.parent.name)
@@ -81,10 +85,18 @@ def open_source(preset: str | os.PathLike[str]) -> Source:
     )
 
 
+def holds_model(folder: Path | epath.Path) -> bool:
+    return any((folder / marker).is_file() for marker in _MARKERS)
+
+
+def is_finished_run(folder: Path | epath.Path) -> bool:
+    return (folder / "run.yaml").is_file() and (folder / "model").is_dir()
+
+
 def _open_folder(path: Path) -> Source:
-    if (path / "run.yaml").is_file() and (path / "model").is_dir():
+    if is_finished_run(path):
         path /= "model"
-    if not any((path / marker).is_file() for marker in MARKERS):
+    if not holds_model(path):
         if (path / "run.yaml").is_file() or (path / "checkpoints").is_dir():
             raise InputError(
                 f"The run in {path} has neither a result nor a checkpoint there yet. Run it again "
@@ -114,9 +126,10 @@ def _download(repository: str, filename: str, revision: str | None) -> Path | No
         # Offline, the cache is the whole repository, provided that it has the model at all.
         if status == 404 or (constants.HF_HUB_OFFLINE and _is_cached(repository, revision)):
             return None
+        cause = brief(error.__cause__) if error.__cause__ else "offline"
         raise InputError(
             f"{repository} is not a folder, and its {filename} is not in the cache and could not "
-            f"be fetched from the hub ({error.__cause__ or 'offline'}). Check the name and the "
+            f"be fetched from the hub ({cause}). Check the name and the "
             "connection; HF_HUB_OFFLINE=1 uses the cache alone."
         ) from None
     except (
@@ -131,5 +144,5 @@ def _download(repository: str, filename: str, revision: str | None) -> Path | No
 def _is_cached(repository: str, revision: str | None) -> bool:
     from huggingface_hub import try_to_load_from_cache
 
-    found = (try_to_load_from_cache(repository, name, revision=revision) for name in MARKERS)
+    found = (try_to_load_from_cache(repository, name, revision=revision) for name in _MARKERS)
     return any(isinstance(path, str) for path in found)

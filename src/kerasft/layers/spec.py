@@ -1,4 +1,4 @@
-"""Everything that decides a model's maths."""
+"""Everything that decides a model's maths: its `Spec`, and the `Lora` of any adapter."""
 
 import itertools
 import math

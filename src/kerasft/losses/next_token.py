@@ -12,7 +12,7 @@ class NextToken(Objective):
     """Cross-entropy per trained token, over a whole optimizer update. It is the default.
 
     Example:
-        model.compile(optimizer="adamw", loss=kerasft.losses.NextToken())
+        model.compile(loss=kerasft.losses.NextToken())
     """
 
     def sums(self, score: Scorer, rows: Rows, overview: Sums) -> Sums:

@@ -1,4 +1,4 @@
-"""Checks the arguments of Keras's `compile` and `fit` for what would be ignored or wrong here."""
+"""Checks what a model's methods are given, for what Keras would ignore or get wrong here."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -30,7 +30,16 @@ def check_compile(options: Mapping[str, Any]) -> None:
         )
 
 
-def check_optimizer(optimizer: keras.optimizers.Optimizer | None) -> None:
+def checked_optimizer(given: Any) -> keras.optimizers.Optimizer | None:
+    try:
+        optimizer = keras.optimizers.get(given)
+    except ValueError as error:
+        if isinstance(given, dict):  # A config, of which Keras names the wrong setting.
+            raise
+        raise InputError(
+            "optimizer must be a Keras optimizer, such as keras.optimizers.AdamW(2e-4) or one of "
+            f"kerasft.optimizers. Received: {given!r}."
+        ) from error
     if getattr(optimizer, "gradient_accumulation_steps", None):
         raise InputError(
             "The optimizer's gradient_accumulation_steps would average averages, which "
@@ -55,6 +64,7 @@ def check_optimizer(optimizer: keras.optimizers.Optimizer | None) -> None:
             "The optimizer scales the loss, which only float16 needs, and kerasft does not "
             "compute in float16. Pass an optimizer without loss scaling."
         )
+    return optimizer
 
 
 def token_ids(given: Any, spec: Spec) -> list[int]:
@@ -113,6 +123,13 @@ def say_what_is_not_applied(spec: Spec, lora: Lora | None, loss: Objective) -> N
         notify(f"The config's attention dropout ({rates[0]}) is not applied; other dropout is.")
 
 
+def checked_callbacks(callbacks: Any) -> list[keras.callbacks.Callback]:
+    given = keras.tree.flatten(callbacks or [])
+    if names := [each.__name__ for each in given if isinstance(each, type)]:
+        raise InputError(f"callbacks holds the class {names[0]}. Make one, as in {names[0]}(...).")
+    return given
+
+
 def check_fit_on_dataset(**options: Any) -> None:
     """Keras would ignore these, since a dataset decides them."""
     homes = {
@@ -137,6 +154,11 @@ def checked_arrays(x: Any, spec: Spec) -> Any:
         raise InputError(
             "The model takes tokens. Pass text through "
             "kerasft.load_dataset(source, model.tokenizer) first."
+        )
+    if isinstance(x, tuple | list) and x and isinstance(x[0], Dataset):
+        raise InputError(
+            f"Give one dataset, not a {type(x).__name__} of them. After train, held_out = "
+            "data.split(fraction), call fit(train, validation_data=held_out)."
         )
     fields = x if isinstance(x, dict) else {"token_ids": x}
     try:

@@ -1,4 +1,4 @@
-"""The decoder: from token ids to final hidden states."""
+"""The decoder: its layers and their weights, and the way from token ids through them to logits."""
 
 import contextlib
 import functools
@@ -25,6 +25,7 @@ from kerasft.layers.part import Place, Scope
 from kerasft.layers.projection import Projection
 from kerasft.layers.rotation import rotations
 from kerasft.layers.spec import Lora
+from kerasft.losses.objective import Rows
 from kerasft.models import adapters, arguments, inputs
 from kerasft.ops.attention.blockwise import Blockwise
 from kerasft.ops.attention.kernel import Kernel
@@ -195,7 +196,7 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         return self._run(scope, start, positions, lengths, attend, False, source)[:2]
 
     def hidden(
-        self, scope: Scope, rows: Mapping[str, Array], keep_products: bool = False
+        self, scope: Scope, rows: Rows, keep_products: bool = False
     ) -> tuple[Array, Array | None]:
         """The final states, and the mean routing if there are experts."""
 
@@ -241,7 +242,7 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
     def _finish(self, x: Array, scope: Scope) -> Array:
         return self.final_norm.forward(x, scope)
 
-    def attend(self, qkv: tuple[Array, ...], rows: inputs.Rows, index: Array) -> Array:
+    def attend(self, qkv: tuple[Array, ...], rows: Rows, index: Array) -> Array:
         # A window counts places in the row. Examples share starts only if it hides nothing.
         windows = () if inputs.are_trees(rows) else self.spec.windows
         last_query = rows["last_query"]

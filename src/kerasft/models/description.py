@@ -8,21 +8,26 @@ import keras
 
 from kerasft.data.dataset import Dataset
 from kerasft.errors import differences
-from kerasft.models.export import Exporter
 
 DATE = "tokenizer.date"
 RATE = "optimizer's learning_rate"
 SCHEDULE_STEPS = "schedule's steps"
 
 
-def of_model(model: keras.Model) -> dict[str, Any]:
-    """What `origin.load` needs, besides the tensors."""
+def of_backbone(model: keras.Model) -> dict[str, Any]:
+    """What builds it again, from a checkpoint or from a `.keras` file."""
     lora = model.backbone.lora
     return {
         "origin": model.origin.as_json() | {"config": _config(model)},
         "dtype": model.dtype_policy.name,
         "quantize": model.quantization,
         "lora": lora and lora.as_json(),
+    }
+
+
+def of_model(model: keras.Model) -> dict[str, Any]:
+    """What a checkpoint holds of it, besides the tensors."""
+    return of_backbone(model) | {
         "reference": model.references.name,
         "trainable": [weight.key for weight in model.trainable_weights],
     }
@@ -70,4 +75,4 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 
 def _config(model: keras.Model) -> dict[str, Any]:
-    return Exporter(model.backbone, model.origin, None).config()
+    return model.origin.config_of(model.backbone)

@@ -1,7 +1,6 @@
 """The decoder, with an encoder of the same blocks before it."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from kerasft.layers.blocks import Attend, Blocks, Flow, Source
 from kerasft.layers.distances import DistanceBias
 from kerasft.layers.norm import Norm
 from kerasft.layers.part import Place, Scope
+from kerasft.losses.objective import Rows
 from kerasft.models.backbone import Backbone
 from kerasft.ops.attention.segmented import attend_in_segments
 
@@ -47,9 +47,7 @@ class EncoderDecoder(Backbone):
         x = self.encoder.forward(start, scope, lambda index: None, attend, keep).x
         return self._last_norm(self.encoder_norm, x, scope)
 
-    def hidden(
-        self, scope: Scope, rows: Mapping[str, Array], keep_products: bool = False
-    ) -> tuple[Array, None]:
+    def hidden(self, scope: Scope, rows: Rows, keep_products: bool = False) -> tuple[Array, None]:
         own, read = rows["segments"], rows["source_segments"]
         states = self.encode(scope, rows["source_ids"], read, keep_products)
         attend = self._attending(own, own, bias=self.decoder_bias.read(scope), causal=True)

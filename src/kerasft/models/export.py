@@ -1,8 +1,7 @@
-"""Writes a model as transformers and PEFT read it, one tensor at a time."""
+"""Writes a model as transformers, PEFT or KerasNLP reads it, one tensor at a time."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kerasft.data.tokenizer import Tokenizer, as_ids
 from kerasft.distribution import hosts
@@ -16,9 +15,6 @@ from kerasft.models.backbone import Backbone
 from kerasft.models.origin import Origin
 from kerasft.notices import notify
 
-# Fields that describe the source's files or code, and would be untrue of the export.
-_STALE = ("_name_or_path", "auto_map", "transformers_version", "transformers.js_config")
-
 
 @dataclass(frozen=True)
 class Exporter:
@@ -27,19 +23,6 @@ class Exporter:
     backbone: Backbone
     origin: Origin
     tokenizer: Tokenizer | None
-
-    def config(self) -> dict[str, Any]:
-        config = {key: value for key, value in self.origin.config.items() if key not in _STALE}
-        return config | {
-            "architectures": [self.backbone.family.architecture],
-            "vocab_size": self.backbone.spec.vocabulary_size,
-        }
-
-    def stop_ids(self) -> list[int]:
-        """Every token that ends a reply, whether the source said so or the training data did."""
-        name, origin = "eos_token_id", self.origin
-        listed = as_ids(origin.generation_config.get(name, origin.config.get(name)))
-        return list(dict.fromkeys(listed + (self.tokenizer.end_ids() if self.tokenizer else [])))
 
     def transformers(self, draft: Path, final: Path, merge: bool, dtype: str | None) -> None:
         if dtype not in (None, "float32", "bfloat16"):
@@ -78,7 +61,7 @@ class Exporter:
 
     def keras_nlp(self, draft: Path) -> None:
         tensors = merging.tensors(self.backbone, merge=True)
-        keras_nlp.write(draft, self.config(), tensors, self.tokenizer)
+        keras_nlp.write(draft, self.origin.config_of(self.backbone), tensors, self.tokenizer)
 
     def result(self, draft: Path, final: Path) -> None:
         if self.backbone.lora:
@@ -95,7 +78,8 @@ class Exporter:
         else:
             for _ in tensors:
                 pass  # Each is gathered from all the hosts.
-        write_json(folder / "config.json", self.config() | {"dtype": dtype, "torch_dtype": dtype})
+        config = self.origin.config_of(self.backbone) | {"dtype": dtype, "torch_dtype": dtype}
+        write_json(folder / "config.json", config)
         self._write_text_settings(folder)
 
     def _write_adapter(self, folder: Path, base: Source) -> None:
@@ -117,7 +101,8 @@ class Exporter:
         names = ("bos_token_id", "pad_token_id", "decoder_start_token_id")
         ids = {name: self.origin.config.get(name) for name in names}
         settings = {name: value for name, value in ids.items() if as_ids(value)}
-        settings |= self.origin.generation_config | {"eos_token_id": self.stop_ids() or None}
+        stop_ids = self.origin.stop_ids(self.tokenizer)
+        settings |= self.origin.generation_config | {"eos_token_id": stop_ids or None}
         for name in ("_from_model_config", "transformers_version"):
             settings.pop(name, None)
         write_json(folder / "generation_config.json", settings)

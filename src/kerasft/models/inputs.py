@@ -11,8 +11,8 @@ from jax import Array
 from kerasft.data.dataset import Dataset
 from kerasft.errors import InputError
 from kerasft.layers.spec import Spec
+from kerasft.losses.objective import Rows
 
-Rows = Mapping[str, Array]
 _KERAS_BATCH_SIZE = 32
 
 

@@ -1,4 +1,4 @@
-"""What both public models do: loading, adapters, generation and export."""
+"""What both public models do: loading, adapters, generation, export and Keras's saving."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,12 +16,12 @@ from kerasft.families import adapting
 from kerasft.formats import quantizing
 from kerasft.formats.preset import Preset
 from kerasft.formats.source import Source
-from kerasft.models import adapters, budget, placement
-from kerasft.models import origin as origins
+from kerasft.models import adapters, budget, description, loading, placement
 from kerasft.models.arguments import checked_arrays
 from kerasft.models.backbone import Backbone
 from kerasft.models.export import Exporter
 from kerasft.models.generation import Generator, Sampling
+from kerasft.models.origin import Origin
 from kerasft.models.prompts import Prompt, read_prompts, read_stop_ids
 from kerasft.models.streaming import Stream
 from kerasft.models.trainer import Trainer
@@ -32,16 +32,20 @@ _ON_SEVERAL_HOSTS = "Use export_to_transformers, export_to_peft or kerasft.callb
 
 
 class LanguageModel(private_keras.OwnQuantize, Trainer):
+    """The methods of `CausalLM` and `Seq2SeqLM`. Each hands its work to a module beside this."""
+
     has_encoder: ClassVar[bool]
     default_name: ClassVar[str]
 
     def __init__(
         self,
         backbone: Backbone,
-        origin: origins.Origin,
+        origin: Origin | None = None,
         tokenizer: Tokenizer | None = None,
         name: str | None = None,
     ) -> None:
+        if origin is None:
+            raise InputError(f"Make a model with {type(self).__name__}.from_preset(source).")
         super().__init__(backbone, name=name or self.default_name)
         self.origin, self.tokenizer = origin, tokenizer
         self._generator = Generator(backbone)
@@ -104,7 +108,7 @@ class LanguageModel(private_keras.OwnQuantize, Trainer):
         dtype = dtype or preset.saved_dtype
         backbone = placement.new_backbone(preset.config, dtype, check_memory, name)
         with budget.explaining(lambda: None):
-            return cls(backbone, origins.load(preset, backbone, load_weights, seed), own)
+            return cls(backbone, loading.load(preset, backbone, load_weights, seed), own)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return super().__call__(checked_arrays(inputs, self.backbone.spec), *args, **kwargs)
@@ -134,6 +138,7 @@ class LanguageModel(private_keras.OwnQuantize, Trainer):
             notify("Quantized weights cannot learn. To train an adapter, call compile again.")
 
     def count_params(self) -> int:
+        """With any adapter's. A quantized weight counts as the floats that it stands for."""
         return self.backbone.count_params()
 
     def enable_lora(
@@ -185,6 +190,7 @@ class LanguageModel(private_keras.OwnQuantize, Trainer):
         Example:
             model.add_tokens(["<|input|>", "<|response|>"])
         """
+        tokens = tokens if isinstance(tokens, str) else list(tokens)
         is_list = not isinstance(tokens, str) and all(isinstance(t, str) and t for t in tokens)
         if self.tokenizer is None or not is_list:
             raise InputError("add_tokens needs a list of strings, and a model with a tokenizer.")
@@ -229,7 +235,7 @@ class LanguageModel(private_keras.OwnQuantize, Trainer):
         spec, sampling = self.backbone.spec, Sampling(temperature, top_k, top_p, seed)
         read, is_batch = read_prompts(prompts, self.tokenizer, spec, tools)
         limits = [prompt.limit(spec, max_new_tokens, max_length) for prompt in read]
-        stop_ids = read_stop_ids(stop_token_ids, self._exporter().stop_ids)
+        stop_ids = read_stop_ids(stop_token_ids, lambda: self.origin.stop_ids(self.tokenizer))
         with budget.explaining(lambda: None, "Lower batch_size or max_new_tokens."):
             new = self._generator([p.ids for p in read], limits, stop_ids, sampling, batch_size)
         replies = [prompt.reply(ids, stop_ids) for prompt, ids in zip(read, new, strict=True)]
@@ -237,7 +243,7 @@ class LanguageModel(private_keras.OwnQuantize, Trainer):
 
     def _stream(self, prompt: Prompt, limit: int, sampling: Sampling) -> Stream:
         """The reply that `generate` gives to one prompt of text, as it is decoded."""
-        stop_ids = self._exporter().stop_ids()
+        stop_ids = self.origin.stop_ids(self.tokenizer)
         tokens = self._generator.stream(prompt.ids, limit, stop_ids, sampling)
         return Stream(prompt, tokens, stop_ids)
 
@@ -280,10 +286,16 @@ class LanguageModel(private_keras.OwnQuantize, Trainer):
             self._exporter().keras_nlp(draft)
 
     def save(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `save`, with the tokenizer and any adapter. It works on one host only.
+
+        Example:
+            model.save("model.keras")
+        """
         hosts.require_one("save", _ON_SEVERAL_HOSTS)
         return super().save(*args, **kwargs)
 
     def save_weights(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `save_weights`. It works on one host only."""
         hosts.require_one("save_weights", _ON_SEVERAL_HOSTS)
         return super().save_weights(*args, **kwargs)
 
@@ -291,14 +303,10 @@ class LanguageModel(private_keras.OwnQuantize, Trainer):
         return Exporter(self.backbone, self.origin, self.tokenizer)
 
     def get_config(self) -> dict[str, Any]:
-        lora = self.backbone.lora
         return {
             "format_version": FORMAT_VERSION,
             "name": self.name,
-            "dtype": self.dtype_policy.name,
-            "origin": self.origin.as_json() | {"config": self._exporter().config()},
-            "quantize": self.quantization,
-            "lora": lora and lora.as_json(),
+            **description.of_backbone(self),
             "frozen": [weight.key for weight in self.non_trainable_weights],
             "float32": [weight.key for weight in self.weights if weight.dtype == "float32"],
         }
@@ -308,7 +316,7 @@ class LanguageModel(private_keras.OwnQuantize, Trainer):
         require_readable("This model was saved", config["format_version"], FORMAT_VERSION)
         # Keras marks tuples when it serialises a config.
         config = keras.saving.deserialize_keras_object(config)
-        origin = origins.Origin.from_json(config["origin"])
+        origin = Origin.from_json(config["origin"])
         dtype, quantize = config["dtype"], config.get("quantize")
         backbone = placement.new_backbone(
             origin.config, dtype, check_memory=True, quantize=quantize

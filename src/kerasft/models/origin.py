@@ -1,4 +1,4 @@
-"""Loads a preset's weights, and remembers where they came from."""
+"""Where a model came from, and which of its weights could be read from there again."""
 
 import dataclasses
 import hashlib
@@ -6,20 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from etils import epath
-
+from kerasft.data.tokenizer import Tokenizer, as_ids
 from kerasft.distribution.weights import Checksum, Weight
-from kerasft.errors import InputError
-from kerasft.formats import checkpoints, naming, peft
+from kerasft.formats import naming
 from kerasft.formats.naming import Named
-from kerasft.formats.preset import Preset, open_weights
+from kerasft.formats.preset import open_weights
 from kerasft.formats.source import Source
-from kerasft.formats.tensor_files import Stored, open_tensors
-from kerasft.models import adapters
+from kerasft.formats.tensor_files import Stored
 from kerasft.models.backbone import Backbone
-from kerasft.notices import notify
 from kerasft.planning.work import is_quantized
+
+# Fields that describe the source's files or code, and would be untrue of any copy that is saved.
+_STALE = ("_name_or_path", "auto_map", "transformers_version", "transformers.js_config")
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,20 @@ class Origin:
     def fingerprint(self) -> str:
         rough = sorted((key, checksum.rough) for key, checksum in self.checksums.items())
         return hashlib.sha256(repr(rough).encode()).hexdigest()[:16]
+
+    def config_of(self, backbone: Backbone) -> dict[str, Any]:
+        """The config of the model as it is now, whose vocabulary may have grown."""
+        config = {key: value for key, value in self.config.items() if key not in _STALE}
+        return config | {
+            "architectures": [backbone.family.architecture],
+            "vocab_size": backbone.spec.vocabulary_size,
+        }
+
+    def stop_ids(self, tokenizer: Tokenizer | None) -> list[int]:
+        """Every token that ends a reply, whether the source said so or the training data did."""
+        name = "eos_token_id"
+        listed = as_ids(self.generation_config.get(name, self.config.get(name)))
+        return list(dict.fromkeys(listed + (tokenizer.end_ids() if tokenizer else [])))
 
     def not_in_source(self, weights: Sequence[Weight]) -> list[Weight]:
         """Those whose values could not be read again from where they came. Scales follow codes."""
@@ -56,7 +68,7 @@ class Origin:
         kernels = [w for w in backbone.weights if is_quantized(w.key) and w.dtype != "float32"]
         if not kernels or not self.source:
             return []
-        stored = _by_full_name(open_weights(self.source), backbone)
+        stored = by_full_name(open_weights(self.source), backbone)
         names = (name for w in kernels for name in Named.of(w, backbone.family).names.flat)
         return [] if all(stored[name].dtype == "BF16" for name in names) else kernels
 
@@ -64,7 +76,7 @@ class Origin:
         """Codes can be made again from the source, but for those of weights that had `changed`."""
         skipped = {weight.key for weight in changed}
         kernels = (w for w in backbone.weights if w.coding and w.key not in skipped)
-        sums = _checksums([each for w in kernels for each in w.with_scales()])
+        sums = checksums_of([each for w in kernels for each in w.with_scales()])
         return dataclasses.replace(self, checksums=self.checksums | sums)
 
     def as_json(self) -> dict[str, Any]:
@@ -78,101 +90,9 @@ class Origin:
         return cls(content["config"], content["generation_config"], source, sums)
 
 
-def _checksums(weights: Sequence[Weight]) -> dict[str, Checksum]:
+def checksums_of(weights: Sequence[Weight]) -> dict[str, Checksum]:
     return {weight.key: weight.checksum() for weight in weights}
 
 
-def _by_full_name(stored: Mapping[str, Stored], backbone: Backbone) -> dict[str, Stored]:
+def by_full_name(stored: Mapping[str, Stored], backbone: Backbone) -> dict[str, Stored]:
     return naming.by_full_name(stored, backbone.family, backbone.spec.tied_head)
-
-
-def load(preset: Preset, backbone: Backbone, load_weights: bool, seed: int) -> Origin:
-    family = preset.family
-    if not load_weights:
-        backbone.randomize(seed)
-        return Origin(preset.config, preset.generation_config())
-    if preset.checkpoints:
-        return checkpoints.first_whole(preset.checkpoints, lambda p: _load_saved(p, backbone))[1]
-    stored = _by_full_name(preset.weights(), backbone)
-    fix = "Use the config that was saved with these weights, or fetch the model again."
-    naming.load_weights([Named.of(w, family) for w in backbone.base_weights()], stored, family, fix)
-    sums = _checksums(backbone.weights)
-    if preset.adapter_config is not None:
-        for key, now in _checksums(_load_adapter(preset, preset.adapter_config, backbone)).items():
-            # A run starts from what the adapter holds, but could read only the base's again.
-            sums[key] = Checksum(sums.get(key, now).exact, now.rough)
-    return Origin(preset.config, preset.generation_config(), preset.lasting_base, sums)
-
-
-def _load_adapter(preset: Preset, config: Mapping[str, Any], backbone: Backbone) -> list[Weight]:
-    """Gives the weights that it has added or set."""
-    family, tensors = backbone.family, open_tensors(preset.source, peft.WEIGHTS).items()
-    stored = {name.replace(".token_adapter.base_layer.", "."): tensor for name, tensor in tensors}
-    lora = peft.read_lora(config, stored)
-    if not lora.target_modules:
-        raise InputError(f"{preset.source.name} holds no LoRA tensors. Save the adapter again.")
-    if backbone.spec.tied_head:
-        peft.check_tying(config, preset.source, family)
-    table = stored.get(Named.of(backbone.token_embedding.table, family, True).names.item())
-    if table and table.shape[:1] > (backbone.spec.vocabulary_size,):
-        backbone.grow_vocabulary(table.shape[0])
-    adapters.restore(backbone, lora.as_json())
-    own = backbone.adapter_weights()
-    wanted, stored = naming.of_adapter(own, backbone.base_weights(), stored, family)
-    for named in wanted:
-        if named.weight.trainable:  # What trains is not rounded on its way in.
-            named.weight.become(named.weight.value.astype("float32"))
-    fix = "The adapter must cover all blocks of this base, and hold what its config describes."
-    naming.load_weights(wanted, stored, family, fix)
-    head = backbone.head_layer()
-    if head.row_ids and not any(named.weight is head.lora_rows for named in wanted):
-        head.lora_rows.become(head.table.value[np.array(head.row_ids)].astype("float32"))
-    return [*own, *(named.weight for named in wanted if not named.weight.trainable)]
-
-
-def _load_saved(path: epath.Path, backbone: Backbone) -> Origin:
-    from kerasft.formats import checkpoint_tensors  # Orbax is slow to import.
-
-    record = checkpoints.read_record(path)
-    saved, origin = record["model"], Origin.from_json(record["model"]["origin"])
-    if saved["lora"] and not backbone.lora:
-        adapters.restore(backbone, saved["lora"])
-    was, now = saved.get("quantize"), backbone.scheme and backbone.scheme.name
-    from_source = []
-    for weight in backbone.weights:
-        weight.trainable = weight.key in saved["trainable"]
-        if (name := f"weights/{weight.key}") not in record["tensors"]:
-            from_source += [] if weight.name == "scales" else [weight]
-        elif was not in (None, now) and is_quantized(weight.key):
-            raise InputError(
-                f"{path} holds {weight.key} only as {was} codes. Load it as it was trained."
-            )
-        elif weight.coding and not was:
-            floats = checkpoint_tensors.read(path, record, name, weight.full_sharding)
-            weight.encode(floats.__getitem__)
-        else:
-            # What has been trained stays float32, so that it is not rounded.
-            value = checkpoint_tensors.read(path, record, name, weight.sharding)
-            weight.become(value if weight.trainable else value.astype(weight.dtype))
-    if from_source:
-        _load_again(from_source, origin, backbone, path)
-    notify(f"Loaded the checkpoint of step {record['step']:,}, {path}.")
-    return origin
-
-
-def _load_again(
-    weights: Sequence[Weight], origin: Origin, backbone: Backbone, checkpoint: epath.Path
-) -> None:
-    """Reads what a checkpoint left in its base, and notes the checksums in the type of today."""
-    assert origin.source
-    fix = f"{checkpoint} was trained on other weights. Put that base model back where it was."
-    wanted = [Named.of(weight, backbone.family) for weight in weights]
-    names = {name for named in wanted for name in named.names.flat}
-    stored = _by_full_name(open_weights(origin.source), backbone)
-    stored = {name: tensor for name, tensor in stored.items() if name in names}
-    naming.load_weights(wanted, stored, backbone.family, fix)
-    for key, checksum in _checksums(weights).items():
-        if checksum.rough != origin.checksums[key].rough:
-            raise InputError(f"{key} in {origin.source.name} has changed. {fix}")
-        origin.checksums[key] = checksum
-    origin.checksums.update(_checksums([w.coding.scales for w in weights if w.coding]))

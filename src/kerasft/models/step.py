@@ -15,11 +15,10 @@ from kerasft.distribution.rules import Axes
 from kerasft.distribution.weights import Values
 from kerasft.layers.experts import router_loss
 from kerasft.layers.part import Scope
-from kerasft.losses.objective import Objective, Scorer, Sums
+from kerasft.losses.objective import Objective, Rows, Scorer, Sums
 from kerasft.losses.replies import scores_by_example
 from kerasft.models import budget, inputs
 from kerasft.models.backbone import Backbone
-from kerasft.models.inputs import Rows
 from kerasft.models.means import per_count
 from kerasft.notices import notify
 from kerasft.ops.cross_entropy import Walk, cross_entropy, token_losses

@@ -8,7 +8,7 @@ import keras
 
 from kerasft.data.dataset import Dataset
 from kerasft.distribution import hosts
-from kerasft.errors import InputError
+from kerasft.errors import InputError, as_whole
 from kerasft.layers.spec import CODES_CANNOT_LEARN, DEFAULT_RANK
 from kerasft.models import (
     arguments,
@@ -31,6 +31,8 @@ from kerasft.optimizers import AdamW
 
 
 class Trainer(Stepper):
+    """Checks the data, and chooses the mesh and the feed, before each of Keras's loops."""
+
     def __init__(self, backbone: Backbone, **kwargs: Any) -> None:
         super().__init__(backbone, **kwargs)
         self.cursor, self.references = Cursor(), References()
@@ -74,19 +76,19 @@ class Trainer(Stepper):
         if objective.kind != "demos":
             backbone.spec.require_decoder_only(type(objective).__name__, "Leave out the loss.")
         arguments.check_noise(neftune_noise_alpha, objective)
-        if objective is not self._step.objective:
-            self.references = References()
-        options = gradient_checkpointing, router_aux_loss_coef, neftune_noise_alpha, share_prefixes
-        self._step = step.Step(backbone, objective, *options)
         arguments.check_compile(kwargs)
+        options = gradient_checkpointing, router_aux_loss_coef, neftune_noise_alpha, share_prefixes
         with self._on_mesh():
             if optimizer == "auto":
                 rate = 2e-4 if backbone.lora or backbone.scheme else 2e-5
                 optimizer = AdamW(
                     rate if objective.kind == "demos" else rate / 20, global_clipnorm=1.0
                 )
-            optimizer = keras.optimizers.get(optimizer)
-            arguments.check_optimizer(optimizer)
+            optimizer = arguments.checked_optimizer(optimizer)
+            # Nothing changes before this, so a refusal leaves the earlier `compile` in force.
+            if objective is not self._step.objective:
+                self.references = References()
+            self._step = step.Step(backbone, objective, *options)
             if optimizer is not None and backbone.scheme and not backbone.lora:
                 backbone.enable_lora(DEFAULT_RANK)
                 notify(f"{CODES_CANNOT_LEARN} For another, call enable_lora before compile.")
@@ -148,7 +150,8 @@ class Trainer(Stepper):
         objective = self._step.objective
         arguments.check_data(x, objective)
         arguments.say_what_is_not_applied(self.backbone.spec, self.backbone.lora, objective)
-        cursor, given = Cursor(), keras.tree.flatten(callbacks or [])
+        cursor, given = Cursor(), arguments.checked_callbacks(callbacks)
+        epochs = as_whole("epochs", epochs, 0)
         if isinstance(x, Dataset):
             x = loop.as_first_dated(x, given, kwargs)
             arguments.check_fit_on_dataset(y=y, batch_size=batch_size, **kwargs)
@@ -213,6 +216,7 @@ class Trainer(Stepper):
             return super().evaluate(self._feed(x), y, batch_size, verbose, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `predict`, which gathers every logit in NumPy. It works on one host only."""
         hosts.require_one("predict", "Call the model, which gives a sharded array.")
         if isinstance(x := self._checked(x), Dataset):
             x = Feed(x)

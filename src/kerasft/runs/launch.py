@@ -6,7 +6,7 @@ import sys
 from typing import TypeVar
 
 from kerasft import backend
-from kerasft.errors import InputError
+from kerasft.errors import InputError, brief
 from kerasft.notices import notify
 from kerasft.planning.hardware import USABLE
 from kerasft.runs.settings import Settings
@@ -24,8 +24,27 @@ def start(settings: Settings) -> None:
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         # JAX would leave a quarter of a GPU unused.
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE))
-    if not _is_one_of_several(settings):
-        return
+    if _is_one_of_several(settings):
+        _join(settings)
+    _require_devices()
+
+
+def _require_devices() -> None:
+    import jax
+
+    try:
+        jax.devices()
+    except (RuntimeError, AssertionError) as error:  # JAX asserts if it finds no GPU at all.
+        asked = jax.config.values["jax_platforms"]
+        cause = brief(error) if str(error) else "it found none"
+        raise InputError(
+            f"JAX could not start its devices{f' under JAX_PLATFORMS={asked}' if asked else ''}: "
+            f"{cause.rstrip('.')}. Install kerasft with its cuda or tpu extra, and stop any other "
+            "process that holds the TPU; or set JAX_PLATFORMS=cpu."
+        ) from None
+
+
+def _join(settings: Settings) -> None:
     import jax
 
     if address := settings.coordinator:

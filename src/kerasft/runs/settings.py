@@ -1,13 +1,9 @@
 """Every setting of a run. Flags, config files and the help text all come from this one table."""
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from kerasft.errors import InputError, suggest
-from kerasft.files import read_yaml
 from kerasft.runs import values
 from kerasft.runs.values import names, number, one_of, pairs, switch, text, whole
 
@@ -25,7 +21,8 @@ class Settings:
     """`None` is off, or chosen from the data and the model. `read_settings` checks each value."""
 
     model: str = _setting(
-        "required", text, "M", "a hub name, or a transformers, PEFT or run folder", "")
+        "required", text, "M", "a hub name; a run; or a transformers, PEFT, KerasNLP or T5X folder",
+        "")
     data: str | list[str] = _setting(  # noqa: RUF009
         "required", values.sources, "D", "files, globs, folders, hub data sets or tfds://name", "")
     output_dir: str = _setting(
@@ -205,8 +202,6 @@ FOREIGN = {
 QUANTIZING = ("load_in_8bit", "load_in_4bit")
 # The key of run.yaml that describes the run, and sets nothing.
 RECORD = "record"
-# Two ways to say one thing. A flag for either replaces the config's other.
-_ALTERNATIVES = (LENGTHS, ("eval_data", "eval_split", "eval_fraction"), QUANTIZING)
 # From a setting to its argument of `enable_lora`.
 LORA_OPTIONS = {
     name: name.removeprefix("lora_")
@@ -227,82 +222,3 @@ def lora_options(settings: Settings) -> dict[str, Any]:
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
-
-
-def read_settings(flags: Mapping[str, Any], config: str | None = None) -> Settings:
-    """Flags win over the config file."""
-    given = _parse(flags, "")
-    stored = read_config(config)
-    for group in _ALTERNATIVES:
-        if given.keys() & group:
-            stored = {name: value for name, value in stored.items() if name not in group}
-    settings = Settings(**stored | given)
-    _check_together(settings)
-    return settings
-
-
-def read_config(path: str | None) -> dict[str, Any]:
-    return _parse(read_yaml(Path(path).expanduser()), f"{path}: ") if path else {}
-
-
-def _parse(raw: Mapping[Any, Any], where: str) -> dict[str, Any]:
-    parsed = {}
-    for key, value in raw.items():
-        name = str(key).replace("-", "_")
-        if name == RECORD:
-            continue
-        if name.removeprefix("no_") in FIELDS.keys() - {name} and isinstance(value, bool):
-            name, value = name.removeprefix("no_"), not value
-        if name not in FIELDS:
-            hint = suggest(name, FIELDS) or " `kerasft sft --help` lists them."
-            raise InputError(f"{where}{key} is not a setting.{hint}")
-        try:
-            if value is not None:
-                parsed[name] = FIELDS[name].metadata["parse"](value)
-        except ValueError as wanted:
-            shown = f"{where}{key}" if where else flag(name)
-            raise InputError(f"{shown} must be {wanted}. Received: {value!r}.") from None
-    return parsed
-
-
-def _check_together(settings: Settings) -> None:
-    """Refuses a setting that would have no effect."""
-    for name in ("eval_data", "eval_split"):
-        if getattr(settings, name) and settings.eval_fraction:
-            raise InputError(f"Give {flag(name)} or --eval-fraction, not both.")
-    by_hand = [settings.coordinator, settings.num_processes, settings.process_id]
-    if by_hand.count(None) not in (0, 3) or (settings.distributed and settings.coordinator):
-        raise InputError(
-            "Give either --distributed, or all of --coordinator, --num-processes and --process-id."
-        )
-    if (settings.process_id or 0) >= (settings.num_processes or 1):
-        raise InputError(
-            f"--process-id must be from 0 to {(settings.num_processes or 1) - 1}. "
-            f"Received: {settings.process_id}."
-        )
-    if settings.load_in_8bit and settings.load_in_4bit:
-        raise InputError("Give --load-in-8bit or --load-in-4bit, not both.")
-    if settings.max_tokens and (settings.max_steps or settings.epochs):
-        raise InputError("Give --max-tokens in place of --epochs and --max-steps, not beside them.")
-    if settings.from_scratch and (settings.load_in_8bit or settings.load_in_4bit):
-        raise InputError(
-            "Quantized weights cannot learn, and from scratch they all must. To save memory, give "
-            "--optimizer adamw_8bit instead."
-        )
-    if settings.from_scratch and settings.lora_r:
-        raise InputError("An adapter would leave random weights frozen. Drop --lora-r.")
-    adapts = settings.lora_r or settings.load_in_8bit or settings.load_in_4bit
-    needs: list[tuple[str, str, object]] = [(name, "--lora-r", adapts) for name in LORA_OPTIONS]
-    needs += [
-        (
-            "eval_steps",
-            "--eval-data or --eval-fraction",
-            settings.eval_data or settings.eval_split or settings.eval_fraction,
-        ),
-        ("hub_checkpoints", "--push-to-hub", settings.push_to_hub),
-        ("sample_steps", "--samples of 1 or more", settings.samples),
-        ("learning_rate_end", "a --scheduler that decays", settings.scheduler != "constant"),
-    ]
-    for name, other, present in needs:
-        if getattr(settings, name) and not present:
-            raise InputError(f"{flag(name)} has no effect without {other}. Add that, or drop it.")

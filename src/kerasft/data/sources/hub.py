@@ -3,6 +3,7 @@
 import re
 from pathlib import Path, PurePosixPath
 
+from kerasft.data import cache
 from kerasft.data.sources import splits
 from kerasft.data.sources.files import File
 from kerasft.data.sources.parts import Source
@@ -50,8 +51,6 @@ def open_dataset(text: str, split: str | None) -> Source:
 def _listing(name: str, revision: str | None) -> tuple[str, list[str]]:
     """The commit, and its files. Offline, they are those that the hub last listed."""
     import huggingface_hub as hub
-
-    from kerasft.data import cache
 
     def ask() -> tuple[str, list[str]]:
         info = hub.HfApi().dataset_info(name, revision=revision)

@@ -11,6 +11,7 @@ import numpy as np
 
 from kerasft.errors import InputError
 from kerasft.files import read_json, write_json
+from kerasft.formats.keras_nlp.tokenizer_classes import LLAMA3
 from kerasft.formats.keras_nlp.weight_files import Variable
 
 _WHERE = Path("the KerasNLP model")
@@ -38,7 +39,7 @@ def write_small_files(model: Any, folder: Path) -> None:
     if preprocessor := getattr(model, "preprocessor", None):
         preprocessor.save_to_preset(str(folder))
         tokenizer, content = preprocessor.tokenizer, read_json(folder / "tokenizer.json")
-        if content["class_name"] == "Llama3Tokenizer":
+        if content["class_name"] == LLAMA3:
             tokens = {"bos_token": tokenizer.start_token, "eos_token": tokenizer.end_token}
             write_json(folder / "tokenizer.json", content | {"config": content["config"] | tokens})
 

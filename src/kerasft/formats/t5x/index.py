@@ -8,7 +8,7 @@ from typing import Any
 
 from kerasft.errors import InputError, require_readable
 from kerasft.files import suggest_path
-from kerasft.formats.source import MARKERS
+from kerasft.formats.source import holds_model
 from kerasft.formats.t5x import packed
 from kerasft.formats.t5x.arrays import FETCH_AGAIN, Array, Zarr
 from kerasft.notices import warn
@@ -33,8 +33,7 @@ def find(name: str | os.PathLike[str]) -> Path | None:
 
 def find_model(name: str | os.PathLike[str]) -> Path | None:
     """A folder with a config is another library's model, whatever else it holds."""
-    is_other = any((Path(name).expanduser() / marker).is_file() for marker in MARKERS)
-    return None if is_other or not os.fspath(name) else find(name)
+    return None if holds_model(Path(name).expanduser()) or not os.fspath(name) else find(name)
 
 
 def require(name: str | os.PathLike[str]) -> Path:

@@ -1,1 +1,1 @@
-"""Causal attention with memory linear in the length: a ring over devices, around a kernel."""
+"""Attention: a causal kernel in a ring of devices, an encoder-decoder's, and that to a cache."""

@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from kerasft.ops.attention.kernel import HIDDEN, Mask, expected_change, key_tiles
 from kerasft.ops.capping import before_cap, capped
@@ -69,10 +68,22 @@ class Triton:
             grid=(length // _TILE, rows, heads),
             in_specs=[row(x) for x in inputs],
             out_specs=[tile(x) for x in results],
-            compiler_params=triton.CompilerParams(num_warps=4, num_stages=stages),
+            compiler_params=None if self.interpret else _compiler_params(stages),
             interpret=self.interpret,
             name=f"attention{body.__name__}",
         )(*inputs)
+
+
+def _compiler_params(stages: int) -> Any:
+    """Imported late, so that a JAX without Triton fails the kernel's trial and not the run."""
+    try:
+        from jax.experimental.pallas import triton
+    except ImportError:
+        raise ImportError(
+            f"JAX {jax.__version__} has no Triton backend. kerasft's cuda extra installs a JAX "
+            "that has."
+        ) from None
+    return triton.CompilerParams(num_warps=4, num_stages=stages)
 
 
 def _widen(*arrays: Array) -> list[Array]:
