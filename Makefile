@@ -10,6 +10,9 @@ TORCH_INDEX ?=
 
 BIN := $(VENV)/bin
 WORKERS := -n 2 --dist worksteal
+# Between them these train, resume and export, and use each dependency and attention kernel.
+FRESH_TESTS := tests/test_examples.py tests/stored tests/test_private_keras.py tests/formats/test_t5x.py
+FRESH_TESTS += tests/ops/test_attention.py
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 INSTALL := $(BIN)/python $(PIP_INSTALL) -c requirements.lock
 LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 \
@@ -18,7 +21,7 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 \
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
 ON_GPU := $(VENV)/$(if $(HAS_GPU),cuda,test).done
 
-.PHONY: demo environments test test-slow test-gpu parity keras-nlp lint bench bench-gpu bench-memory bench-quantized bench-dpo bench-pretrain bench-preparing bench-resuming lock
+.PHONY: demo environments test test-slow test-exhaustive test-fresh test-gpu parity keras-nlp lint bench bench-gpu bench-memory bench-quantized bench-dpo bench-pretrain bench-preparing bench-resuming lock
 
 demo: $(VENV)/core.done
 	$(BIN)/kerasft demo
@@ -26,16 +29,33 @@ demo: $(VENV)/core.done
 environments: $(VENV)/parity.done $(KERAS_NLP_VENV)/test.done
 
 test: $(VENV)/test.done
-	$(BIN)/pytest $(WORKERS) -m "not slow" $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "not slow and not exhaustive" $(ARGS)
 
 test-slow: $(VENV)/test.done
-	$(BIN)/pytest $(WORKERS) -m slow $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "slow and not exhaustive" $(ARGS)
+
+test-exhaustive: $(VENV)/parity.done
+	$(BIN)/pytest $(WORKERS) -m exhaustive $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m exhaustive tests/parity $(ARGS)
+
+test-fresh: $(foreach python,3.11 3.12 3.13,fresh-$(python)-highest fresh-$(python)-lowest-direct)
+
+# As in fresh-3.12-highest. It ignores the locks, and installs a wheel. `kerasft env` comes before
+# pytest is installed, which could supply a package that kerasft forgot.
+fresh-%: FRESH = $(VENV)-fresh/$*
+fresh-%: VERSION = $(firstword $(subst -, ,$*))
+fresh-%: $(VENV)/uv.done
+	$(BIN)/uv venv --quiet --clear --python $(VERSION) $(FRESH)
+	$(BIN)/uv pip install --quiet --python $(FRESH) --resolution $(*:$(VERSION)-%=%) --refresh .
+	JAX_PLATFORMS=cpu $(FRESH)/bin/kerasft env
+	$(BIN)/uv pip install --quiet --python $(FRESH) hypothesis pytest pytest-xdist
+	$(FRESH)/bin/pytest $(WORKERS) $(FRESH_TESTS) $(ARGS)
 
 test-gpu: $(ON_GPU)
 	KERASFT_TEST_GPU=$(HAS_GPU) $(BIN)/pytest -m gpu -rs tests/gpu $(ARGS)
 
 parity: $(VENV)/parity.done
-	$(BIN)/pytest $(WORKERS) tests/parity $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "not exhaustive" tests/parity $(ARGS)
 
 keras-nlp: $(KERAS_NLP_VENV)/test.done
 	$(KERAS_NLP_VENV)/bin/pytest $(WORKERS) tests/keras_nlp $(ARGS)
@@ -72,8 +92,7 @@ bench-preparing: $(VENV)/parity.done
 bench-resuming: $(VENV)/core.done
 	$(BIN)/python -m benchmarks.resuming $(ARGS)
 
-lock: $(VENV)/core.done
-	$(INSTALL) uv
+lock: $(VENV)/uv.done
 	$(LOCK) --extra cuda --extra tpu --extra test --extra parity --output-file requirements.lock
 	$(LOCK) --extra keras-nlp --extra test --output-file requirements-keras-nlp.lock
 
@@ -85,6 +104,10 @@ $(VENV)/core.done: pyproject.toml requirements.lock
 
 $(VENV)/test.done: $(VENV)/core.done
 	$(INSTALL) -e ".[test]"
+	touch $@
+
+$(VENV)/uv.done: $(VENV)/core.done
+	$(INSTALL) uv
 	touch $@
 
 $(VENV)/cuda.done: $(VENV)/test.done

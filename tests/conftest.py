@@ -23,6 +23,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["KERAS_BACKEND"] = "jax"
 
+import huggingface_hub.constants
 import hypothesis
 import jax
 import keras
@@ -30,7 +31,7 @@ import pytest
 
 import kerasft
 from kerasft.formats.preset import Preset
-from tests import compile_cache, tiny, tiny_t5
+from tests import compile_cache, hub, tiny, tiny_t5
 
 compile_cache.turn_on()
 hypothesis.settings.register_profile(
@@ -92,6 +93,23 @@ def ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+
+
+@pytest.fixture
+def hub_server(tmp_path, monkeypatch):
+    """This process's hub client talks to it alone, as a user who may write."""
+    with hub.serve({}, tmp_path / "hub") as server:
+        template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
+        constants = {"ENDPOINT": server.address, "HUGGINGFACE_CO_URL_TEMPLATE": template}
+        constants |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": False}
+        constants |= {"HF_TOKEN_PATH": str(tmp_path / "token"), "HF_HUB_DISABLE_TELEMETRY": True}
+        for name, value in constants.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", hub.TOKEN)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        huggingface_hub.close_session()
+        yield server
+    huggingface_hub.close_session()
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import re
 import shutil
 
-import huggingface_hub.constants
 import numpy as np
 import pytest
 import yaml
@@ -16,19 +15,9 @@ from tests.small_run import At, crash, learned, train
 
 
 @pytest.fixture
-def server(llama, tmp_path, monkeypatch):
-    with hub.serve({"org/base": llama, "org/public": tmp_path}, tmp_path / "hub") as server:
-        template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
-        constants = {"ENDPOINT": server.address, "HUGGINGFACE_CO_URL_TEMPLATE": template}
-        constants |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": False}
-        constants |= {"HF_TOKEN_PATH": str(tmp_path / "token"), "HF_HUB_DISABLE_TELEMETRY": True}
-        for name, value in constants.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-        monkeypatch.setenv("HF_TOKEN", hub.TOKEN)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        huggingface_hub.close_session()
-        yield server
-    huggingface_hub.close_session()
+def server(hub_server, llama, tmp_path):
+    hub_server.repositories |= {"org/base": llama, "org/public": tmp_path}
+    return hub_server
 
 
 def test_another_machine_resumes_from_the_hub_and_pushes_the_model(server, tmp_path, unbroken):

@@ -101,6 +101,7 @@ def test_env_takes_a_step_and_names_a_package_out_of_range(cli, monkeypatch):
     assert "bfloat16 step: ok" in output
 
 
+@pytest.mark.slow
 def test_the_demo_runs_and_runs_again(cli, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "SIZES", {"train": 6, "held_out": 3})
     command = ["demo", "--model", llama, "--output-dir", tmp_path]

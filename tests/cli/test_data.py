@@ -65,6 +65,7 @@ def test_what_inspect_prints_is_data_again(llama, chats_file, tmp_path, capsys):
     assert capsys.readouterr().out == printed
 
 
+@pytest.mark.slow
 def test_a_mixture_with_own_markers_learns_to_stop_under_lora(gpt2, tmp_path, capsys):
     (tmp_path / "own.jinja").write_text(OWN)
     tiny.write_rows(tmp_path / "a.json", [{"prompt": w, "response": " cat"} for w in tiny.WORDS])

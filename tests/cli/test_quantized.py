@@ -12,7 +12,7 @@ from tests.small_run import learned
 IDS = tiny.token_ids()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_gemma_in_8_bits_on_8_devices_is_killed_resumes_and_exports(cli, chats_file, tmp_path):
     shape = {"num_key_value_heads": 1, "head_dim": 8, "tie_word_embeddings": True}
     gemma = tiny.write_llama(tmp_path / "gemma", model_type="gemma", **shape)
@@ -30,6 +30,7 @@ def test_a_gemma_in_8_bits_on_8_devices_is_killed_resumes_and_exports(cli, chats
     np.testing.assert_allclose(merged, trained, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_quantized_run_gets_an_adapter_and_keeps_its_base(
     cli, llama, chats_file, tmp_path, caplog
 ):

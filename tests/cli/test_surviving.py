@@ -28,6 +28,7 @@ def assert_same_run(found, expected):
     np.testing.assert_equal(*(tiny.read_tensors(run / "model", name) for run in (found, expected)))
 
 
+@pytest.mark.slow
 def test_a_time_limit_and_sigterm_stop_a_run_and_run_yaml_takes_it_up(
     cli, words, tmp_path, monkeypatch, caplog
 ):

@@ -11,6 +11,7 @@ import pytest
 import kerasft
 from kerasft.planning import hardware, machine
 from tests import tiny
+from tests.sampling import sampled
 
 
 def on(mesh, source, **options):
@@ -40,7 +41,8 @@ def test_any_batch_size_trains_with_no_mesh_given(llama, batch_size, mesh, caplo
     assert f"per device: mesh data=1,{mesh or ''}" in caplog.text
 
 
-@pytest.mark.parametrize("kv_heads", [1, 3])
+@pytest.mark.parametrize("kv_heads", sampled([1, 3], [3]))
+@pytest.mark.slow
 def test_heads_that_the_tensor_axis_does_not_divide_train(llama, tmp_path, kv_heads):
     config = json.loads((llama / "config.json").read_text()) | {"num_key_value_heads": kv_heads}
     (tmp_path / "config.json").write_text(json.dumps(config))
@@ -56,6 +58,7 @@ def test_heads_that_the_tensor_axis_does_not_divide_train(llama, tmp_path, kv_he
     [{"fsdp": 2, "tensor": 2, "sequence": 2}, {"data": 2, "tensor": 4}, {"sequence": 8}],
     ids=str,
 )
+@pytest.mark.slow
 def test_logits_and_replies_are_the_same(family, mesh):
     ids, prompts = tiny.token_ids(3, 21), [[5, 6, 7], [8] * 30, [9], [4, 4]]
     (logits, replies), expected = (
@@ -66,6 +69,7 @@ def test_logits_and_replies_are_the_same(family, mesh):
     assert replies == expected[1]
 
 
+@pytest.mark.slow
 def test_the_mesh_follows_the_data_and_the_optimizer_follows_the_weights(llama, monkeypatch):
     def run(model):
         model.compile(keras.optimizers.SGD(0.1, momentum=0.9))

@@ -17,7 +17,12 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "mesh", "result"),
     [
-        ("--batch-size=3 --gradient-accumulation-steps=2", "fsdp=4", "model"),
+        pytest.param(
+            "--batch-size=3 --gradient-accumulation-steps=2",
+            "fsdp=4",
+            "model",
+            marks=pytest.mark.exhaustive,
+        ),
         ("--batch-size=1 --lora-r=4 --lora-dropout=0.2", "tensor=2,sequence=2", "adapter_model"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 import kerasft
 from kerasft.callbacks import Checkpoint
 from tests import tiny
+from tests.sampling import sampled
 
 IDS = tiny.token_ids(4, 16)
 OPTIONS = {"use_dora": True, "use_rslora": True, "modules_to_save": ["lm_head", "norm"]}
@@ -21,7 +22,7 @@ def trained(source, *callbacks, **loading):
     return model
 
 
-@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize("quantize", sampled([None, "nf4"], ["nf4"]))
 def test_every_option_survives_every_way_of_saving(quantize, llama, tmp_path):
     model = trained(llama, Checkpoint(tmp_path / "run"), quantize=quantize)
     learning = {weight.key for weight in model.trainable_weights if "blocks" not in weight.key}
@@ -36,12 +37,14 @@ def test_every_option_survives_every_way_of_saving(quantize, llama, tmp_path):
     assert model.generate([5, 6], max_new_tokens=8) == loaded[2].generate([5, 6], max_new_tokens=8)
 
 
+@pytest.mark.exhaustive
 def test_dora_with_dropout_learns_the_same_on_eight_devices(llama):
     expected = np.asarray(trained(llama, quantize="int8")(IDS))
     keras.distribution.set_distribution(kerasft.distribute(tensor=2, sequence=2))
     np.testing.assert_allclose(trained(llama, quantize="int8")(IDS), expected, atol=5e-5)
 
 
+@pytest.mark.slow
 def test_a_saved_layer_that_is_frozen_later_is_not_taken_for_the_bases(llama, tmp_path):
     trained(llama).export_to_peft(tmp_path / "adapter")
     model = kerasft.CausalLM.from_preset(tmp_path / "adapter")

@@ -69,7 +69,7 @@ VARIANTS |= {
 KINDS = list(itertools.product(["llama", "gpt2"], [False, True]))
 # The quick tests take each variant once, with the kinds of model in turn.
 CASES = [
-    pytest.param(*kind, variant, marks=[] if kind == KINDS[index % 4] else pytest.mark.slow)
+    pytest.param(*kind, variant, marks=[] if kind == KINDS[index % 4] else pytest.mark.exhaustive)
     for kind in KINDS
     for index, variant in enumerate(VARIANTS)
 ]

@@ -18,11 +18,14 @@ def history(folder, quantize=None, coefficient=0.5, rate=0.2, **batching):
     ("experts", "mesh", "quantize"),
     [
         (4, {"fsdp": 2, "tensor": 2, "sequence": 2}, None),
-        pytest.param(4, {"fsdp": 2, "tensor": 4}, "nf4", marks=pytest.mark.slow),
-        pytest.param(3, {"fsdp": 2, "tensor": 2, "sequence": 2}, "int8", marks=pytest.mark.slow),
+        pytest.param(4, {"fsdp": 2, "tensor": 4}, "nf4", marks=pytest.mark.exhaustive),
+        pytest.param(
+            3, {"fsdp": 2, "tensor": 2, "sequence": 2}, "int8", marks=pytest.mark.exhaustive
+        ),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_sharded_experts_learn_what_one_device_does_unpacked(experts, mesh, quantize, tmp_path):
     folder = tiny.write_mixtral(tmp_path, experts, intermediate_size=128)
     one, expected = history(folder, quantize, packing=False)

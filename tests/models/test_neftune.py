@@ -24,6 +24,7 @@ def test_the_noise_is_sized_by_each_examples_own_length(llama, monkeypatch):
         assert units.std() == pytest.approx(3**-0.5, rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_noise_is_in_training_alone_and_the_same_on_any_mesh(llama):
     def losses(alpha):
         model = kerasft.CausalLM.from_preset(llama)

@@ -12,7 +12,6 @@ from kerasft.callbacks import Checkpoint, MetricsLog
 from tests import small_run, tiny
 
 LN_2 = pytest.approx(math.log(2), abs=1e-5)
-slow = pytest.mark.slow
 
 
 def ready(source, loss, rate=0.05, rank=None, quantize=None, **batching):
@@ -45,11 +44,12 @@ def test_dpo_starts_at_ln_2_and_raises_the_margin(start, tmp_path):
     "loss",
     [
         losses.KTO(1.0),
-        pytest.param(losses.ORPO(), marks=slow),
-        pytest.param(losses.DPO(), marks=slow),
+        pytest.param(losses.ORPO(), marks=pytest.mark.exhaustive),
+        pytest.param(losses.DPO(), marks=pytest.mark.exhaustive),
     ],
     ids=lambda loss: type(loss).__name__,
 )
+@pytest.mark.slow
 def test_packing_micro_batches_and_the_mesh_change_nothing(loss, llama):
     expected = fit(*ready(llama, loss, packing=False, batch_size=1, gradient_accumulation_steps=8))
     keras.distribution.set_distribution(kerasft.distribute(tensor=2, sequence=2))

@@ -41,6 +41,7 @@ def test_codes_train_and_generate_as_the_floats_that_they_stand_for(name, family
 
 @both
 @pytest.mark.parametrize("mesh", [{"fsdp": 8}, {"fsdp": 2, "tensor": 2, "sequence": 2}], ids=str)
+@pytest.mark.slow
 def test_codes_and_scales_are_sharded_and_learn_what_one_device_does(name, mesh, tmp_path):
     folder = tiny.write_llama(tmp_path, intermediate_size=128)
     one = load(folder, quantize=name)

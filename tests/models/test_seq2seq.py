@@ -33,9 +33,10 @@ def trained(source, mesh=None, quantize=None, **batching):
     ("mesh", "quantize"),
     [
         ({"data": 2, "fsdp": 2, "tensor": 2}, None),
-        pytest.param({"tensor": 8}, "int8", marks=pytest.mark.slow),
+        pytest.param({"tensor": 8}, "int8", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.slow
 def test_eight_devices_learn_and_reply_as_one_does(t5, mesh, quantize):
     found = trained(t5, mesh, quantize, batch_size=1, gradient_accumulation_steps=3)
     expected = trained(t5, None, quantize, batch_size=3)

@@ -62,6 +62,13 @@ def test_trained_rows_come_back_from_every_format(family, tmp_path):
     assert step(copies[1], epochs=2) == pytest.approx(step(model, epochs=2), abs=1e-5)
 
 
+def test_tokens_may_come_from_a_generator(llama):
+    model = kerasft.CausalLM.from_preset(llama)
+    size = model.tokenizer.vocabulary_size
+    model.add_tokens(f"<|mark_{number}|>" for number in range(2))
+    assert model.tokenizer.encode("<|mark_1|>")[-1] == size + 1
+
+
 def test_tokens_may_be_added_after_the_adapter(gpt2):
     model = marked(gpt2)
     step(model)

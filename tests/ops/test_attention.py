@@ -82,6 +82,7 @@ class Wrong(Blockwise):
     ("kernel", "fault"),
     [
         (Splash(), "splash kernel failed with"),
+        (Triton(), "triton kernel failed with"),
         (Wrong(256, factor=1.1), "10%"),
         (Wrong(256, factor=np.nan), "nan"),
     ],

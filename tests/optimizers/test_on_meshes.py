@@ -141,7 +141,7 @@ def test_a_run_resumes_bit_for_bit_and_its_state_loads_on_another_mesh(name, tmp
     assert min(share(slot) for slot in elsewhere.optimizer.variables) == 1 / 8
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_that_goes_on_on_another_mesh_ends_at_the_same_loss(name, llama, tmp_path):
     def loss(model):
         return model.evaluate(tiny.token_ids(), verbose=0, return_dict=True)["loss"]
@@ -151,7 +151,7 @@ def test_a_run_that_goes_on_on_another_mesh_ends_at_the_same_loss(name, llama, t
     assert loss(fit(name, llama, MIXED, Checkpoint(tmp_path))) == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_adapter_learns_and_goes_on_from_a_keras_file(name, llama, tmp_path):
     model, ids = kerasft.CausalLM.from_preset(llama), tiny.token_ids()
     model.enable_lora(2, use_dora=True)

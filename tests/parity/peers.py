@@ -1,4 +1,4 @@
-"""Small random transformers models, with as many settings as possible off their defaults."""
+"""Small random transformers models."""
 
 import json
 
@@ -7,88 +7,7 @@ import torch
 import transformers
 
 from tests import tiny
-
-_COMMON = {"vocab_size": tiny.VOCABULARY, "bos_token_id": 0, "eos_token_id": 1}
-_LLAMA = _COMMON | {
-    "model_type": "llama",
-    "hidden_size": 48,
-    "intermediate_size": 80,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 6,
-    "max_position_embeddings": 256,
-}
-_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.5, "high_freq_factor": 6.0}
-_LLAMA3["original_max_position_embeddings"] = 64
-_GPT2 = _COMMON | {"model_type": "gpt2", "n_embd": 48, "n_layer": 3, "n_head": 4}
-_GPT2 |= {"n_positions": 160, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-_GROUPED = _LLAMA | {"num_key_value_heads": 2, "rms_norm_eps": 1e-2}
-_TYPES = ["sliding_attention", "full_attention", "sliding_attention"]
-_LINEAR = {"rope_type": "linear", "factor": 3.0}
-_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-_LONGROPE = {"type": "longrope", "short_factor": [1.2, 1.5], "long_factor": [2.0, 7.0]}
-_QWEN = _GROUPED | {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
-_GEMMA = _GROUPED | {"head_dim": 16, "pad_token_id": None}
-_LATER_GEMMA = _GEMMA | {"sliding_window": 10, "query_pre_attn_scalar": 9}
-_FALCON = _COMMON | {"model_type": "falcon", "hidden_size": 48, "num_attention_heads": 6}
-_FALCON |= {"num_hidden_layers": 3, "layer_norm_epsilon": 1e-2}
-
-CONFIGS = {
-    "llama": _LLAMA
-    | {"num_key_value_heads": 2, "head_dim": 16, "rms_norm_eps": 1e-2, "tie_word_embeddings": True}
-    | {"rope_parameters": _LLAMA3 | {"rope_theta": 500.0}},
-    "llama-older-llama3": _LLAMA | {"rope_theta": 300.0, "rope_scaling": _LLAMA3},
-    "llama-older-linear": _LLAMA
-    | {"rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 3.0}, "hidden_act": "gelu"}
-    | {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1},
-    "gpt2": _GPT2
-    | {"n_inner": 72, "layer_norm_epsilon": 1e-2, "scale_attn_by_inverse_layer_idx": True},
-    "gpt2-untied": _GPT2
-    | {"tie_word_embeddings": False, "scale_attn_weights": False, "activation_function": "relu"},
-    "llama-yarn": _LLAMA
-    | {"rope_scaling": _YARN | {"beta_fast": 4, "mscale": 1.5, "mscale_all_dim": 0.5}},
-    "mistral": _GROUPED | {"model_type": "mistral", "sliding_window": 11, "head_dim": 16},
-    "qwen2": _QWEN | {"model_type": "qwen2", "rope_parameters": _YARN | {"truncate": False}},
-    "qwen3": _QWEN
-    | {"model_type": "qwen3", "head_dim": 12, "attention_bias": True, "layer_types": _TYPES},
-    "gemma": _GEMMA | {"model_type": "gemma", "num_key_value_heads": 1, "hidden_act": "gelu"},
-    "gemma2": _LATER_GEMMA
-    | {"model_type": "gemma2", "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0},
-    "gemma3_text": _LATER_GEMMA
-    | {"model_type": "gemma3_text", "layer_types": _TYPES}
-    | {
-        "rope_parameters": {_TYPES[0]: {"rope_theta": 40}, _TYPES[1]: _LINEAR | {"rope_theta": 900}}
-    },
-    "gemma3-older": _LATER_GEMMA
-    | {"model_type": "gemma3_text", "sliding_window_pattern": 2, "final_logit_softcapping": 4.0}
-    | {"rope_scaling": _LINEAR, "rope_theta": 700.0, "rope_local_base_freq": 30.0},
-    "phi3": _GROUPED
-    | {
-        "model_type": "phi3",
-        "sliding_window": 13,
-        "partial_rotary_factor": 0.5,
-        "pad_token_id": None,
-    }
-    | {"original_max_position_embeddings": 100, "rope_scaling": _LONGROPE},
-    "smollm3": _GROUPED
-    | {"model_type": "smollm3", "no_rope_layer_interval": 2, "mlp_bias": True, "pad_token_id": None}
-    | {"use_sliding_window": True, "sliding_window": 9},
-    "olmo2": _GROUPED | {"model_type": "olmo2", "attention_bias": True, "pad_token_id": None},
-    "gpt_neox": _LLAMA | {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 200},
-    "gpt_neox-serial": _LLAMA
-    | {"model_type": "gpt_neox", "use_parallel_residual": False, "attention_bias": False},
-    "mixtral": _GROUPED
-    | {"model_type": "mixtral", "num_local_experts": 4, "sliding_window": 14}
-    | {"router_aux_loss_coef": 0.3},
-    "qwen3_moe": _QWEN
-    | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 3, "head_dim": 12}
-    | {"moe_intermediate_size": 24, "mlp_only_layers": [1]},
-    "qwen3_moe-alternating": _GROUPED
-    | {"model_type": "qwen3_moe", "num_local_experts": 5, "num_experts_per_tok": 2}
-    | {"moe_intermediate_size": 20, "decoder_sparse_step": 2, "norm_topk_prob": True},
-    "falcon": _FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},
-    "falcon-one-key": _FALCON | {"ffn_hidden_size": 56, "rope_theta": 80.0},
-    "falcon-serial": _FALCON | {"multi_query": False, "parallel_attn": False},
-}
+from tests.family_configs import CONFIGS
 
 
 def stirred(model):

@@ -11,6 +11,7 @@ from kerasft.families import FAMILIES
 from kerasft.ops.quantization import SCHEMES
 from tests import tiny
 from tests.parity import peers
+from tests.sampling import sampled
 
 IDS = tiny.token_ids(2, 40)
 
@@ -36,7 +37,7 @@ def rounded_to_int8(peer):
     return peer
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sampled(FAMILIES, ["gpt2", "llama", "mixtral", "phi3"]))
 def test_every_family_trains_on_an_int8_base(name, tmp_path):
     folder = peers.write(name, tmp_path / "base")
     model = kerasft.CausalLM.from_preset(folder, load_in_8bit=True)

@@ -15,6 +15,7 @@ from kerasft.families import FAMILIES
 from kerasft.formats.preset import Preset
 from tests import processes, snippets, tiny
 from tests.parity import peers
+from tests.sampling import sampled
 
 IDS = tiny.token_ids(2, 150)
 MIXTURES = ("mixtral", "qwen3_moe")
@@ -37,6 +38,7 @@ def test_logits_and_greedy_tokens_match_on_import_and_after_export(name, tmp_pat
     peers.assert_close(model(IDS), peers.logits(peers.load(tmp_path / "out"), IDS), 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_what_two_hosts_export_loads_in_transformers(llama, chats_file, tmp_path):
     words = ["--model", llama, "--data", chats_file, "--max-steps=2", "--learning-rate=0.01"]
     for result in processes.two_hosts("sft", *words, "--output-dir", tmp_path / "run"):
@@ -124,8 +126,7 @@ def test_ten_adamw_steps_give_pytorchs_losses(name, lora, tmp_path):
     peers.assert_close(ours, theirs, 1e-4)
 
 
-# What these have, a later family of theirs has too.
-@pytest.mark.parametrize("name", sorted(FAMILIES.keys() - {"gemma", "llama", "mistral", "qwen2"}))
+@pytest.mark.parametrize("name", sampled(FAMILIES, ["falcon", "gemma2", "phi3"]))
 def test_packed_rows_on_eight_devices_learn_what_single_examples_do_on_one(name, tmp_path):
     folder = peers.write(name, tmp_path / "base")
     # Either side of the length at which Phi-3 changes its positions.

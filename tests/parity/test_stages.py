@@ -11,6 +11,7 @@ from tests.parity import peers
 from tests.small_run import learned
 
 
+@pytest.mark.exhaustive
 def test_three_stages_survive_a_kill_each_on_eight_devices(llama, chats_file, tmp_path):
     (book := tmp_path / "book.txt").write_text(" ".join(r["prompt"] for r in tiny.pairs(200)))
     pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.preferences(6))

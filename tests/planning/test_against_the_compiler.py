@@ -10,6 +10,7 @@ import pytest
 from benchmarks import memory, shapes
 from kerasft.planning import hardware
 from kerasft.planning.memory import estimate
+from tests.sampling import sampled
 
 pytestmark = pytest.mark.slow
 
@@ -19,8 +20,9 @@ def compiled(model, length, **flags):
     return shapes.traced_step(shapes.CONFIGS[model], plan).lower().compile()
 
 
-# `make bench-memory` compares them all.
-@pytest.mark.parametrize("case", memory.CASES[1::2], ids=lambda case: "-".join(map(str, case)))
+@pytest.mark.parametrize(
+    "case", sampled(memory.CASES, memory.CASES[3::4]), ids=lambda case: "-".join(map(str, case))
+)
 def test_the_plan_is_within_15_percent_of_the_compiler(case):
     planned, found = memory.compare(case)
     assert planned == pytest.approx(found, rel=0.15)
