@@ -1,5 +1,6 @@
 import ast
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,22 +8,11 @@ from pathlib import Path
 import pytest
 
 import kerasft
+from tests import snippets
 
 ROOT = Path(kerasft.__file__).parent
-TOP_TO_BOTTOM = [
-    *(
-        "cli",
-        "runs",
-        "callbacks",
-        "reports",
-        "models",
-        "formats",
-        "families",
-        "losses",
-        "optimizers",
-    ),
-    *("planning", "layers", "distribution", "ops", "data"),
-]
+_PAGE = (snippets.ROOT / "docs" / "architecture.md").read_text()
+TOP_TO_BOTTOM = re.findall(r"\w+", " ".join(re.findall(r"^\| (`[^|]+)", _PAGE, re.M)))
 
 
 def imports(path):
@@ -39,10 +29,11 @@ def python(code, **variables):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-def test_imports_point_down():
-    assert {path.parent.name for path in ROOT.glob("*/*.py")} == set(TOP_TO_BOTTOM)
-    for path in ROOT.glob("*/**/*.py"):
-        package = path.relative_to(ROOT).parts[0]
+def test_imports_point_down_the_architecture_pages_table():
+    paths = [path for path in ROOT.rglob("*.py") if path not in ROOT.glob("__*.py")]
+    packages = [Path(path.relative_to(ROOT).parts[0]).stem for path in paths]
+    assert set(packages) == set(TOP_TO_BOTTOM)
+    for path, package in zip(paths, packages, strict=True):
         above = TOP_TO_BOTTOM[: TOP_TO_BOTTOM.index(package)]
         forbidden = [f"kerasft.{name}." for name in above] + ["torch.", "keras.src."]
         forbidden += ["jax.", "keras."] if package == "data" else []

@@ -1,27 +1,77 @@
-"""A run that was stopped under each format version opens, and goes on to the same end."""
+"""What was stored under each format version opens, and goes on to the same end."""
 
 import json
+import re
 import shutil
-from pathlib import Path
 
+import keras
 import pytest
 
 import kerasft
 from kerasft.cli import main
+from kerasft.data import cache
 from kerasft.formats import checkpoints
+from kerasft.models import references
+from kerasft.runs import folder as run_folder
+from tests import snippets, tiny
 from tests.small_run import learned
 from tests.stored import write
 
 
-@pytest.mark.parametrize("version", range(1, checkpoints.FORMAT_VERSION + 1))
-def test_a_stored_run_opens_and_resumes(version, tmp_path, monkeypatch, caplog):
+def each_version(kind):
+    names = [f"{kind}-{version}" for version in range(1, write.VERSIONS[kind] + 1)]
+    return pytest.mark.parametrize("stored", names, indirect=True)
+
+
+@pytest.fixture
+def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write.write_inputs(tmp_path)
-    run = shutil.copytree(Path(__file__).parent / f"run-{version}", tmp_path / "run")
-    settings = run / "run.yaml"
-    settings.write_text(settings.read_text().replace("FOLDER", str(tmp_path)))
-    assert kerasft.CausalLM.from_preset(run).backbone.lora.rank == 2
+    return shutil.copytree(write.HERE / request.param, tmp_path / "run")
+
+
+def expected(folder, name="loss"):
+    return pytest.approx(json.loads((folder / "expected.json").read_text())[name], abs=1e-4)
+
+
+@each_version("run")
+def test_a_stored_run_opens_and_resumes(stored, caplog):
+    settings = stored / "run.yaml"
+    settings.write_text(settings.read_text().replace("FOLDER", str(stored.parent)))
+    assert kerasft.CausalLM.from_preset(stored / "checkpoints" / "1").backbone.lora.rank == 2
     assert main([*write.WORDS, "--output-dir=run"]) == 0
     assert "Resuming after step 1" in caplog.text
-    expected = json.loads((run / "expected.json").read_text())["val_loss"]
-    assert learned(run)[-1]["val_loss"] == pytest.approx(expected, abs=1e-4)
+    assert learned(stored)[-1]["val_loss"] == expected(stored, "val_loss")
+
+
+@each_version("keras")
+def test_a_stored_keras_file_opens_and_trains_on(stored):
+    model = keras.saving.load_model(stored / "model.keras")
+    assert write.loss_of(model) == expected(stored)
+    model.fit(write.data_for(model), verbose=0)
+    assert write.loss_of(model) == expected(stored, "after_an_epoch")
+
+
+@each_version("adapter")
+def test_a_stored_adapter_opens_on_its_quantized_base(stored):
+    assert write.loss_of(kerasft.CausalLM.from_preset(stored)) == expected(stored)
+
+
+@each_version("preset")
+def test_a_stored_preset_opens_with_its_template_and_context(stored):
+    model = kerasft.CausalLM.from_preset(stored)
+    assert (model.tokenizer.chat_template, model.tokenizer.context_length) == (tiny.CHATML, 96)
+    assert write.loss_of(model) == expected(stored)
+
+
+def test_the_manual_gives_each_formats_version():
+    page = (snippets.ROOT / "docs" / "formats.md").read_text()
+    assert dict(re.findall(r"^\| ([^|]+) \| (\d+) \|", page, re.M)) == {
+        "A run folder": str(run_folder.FORMAT_VERSION),
+        "A checkpoint": str(checkpoints.FORMAT_VERSION),
+        "A `.keras` file": str(write.VERSIONS["keras"]),
+        "`base_quantization.json`": str(write.VERSIONS["adapter"]),
+        "`kerasft.json`": str(write.VERSIONS["preset"]),
+        "Tokens": str(cache.FORMAT_VERSION),
+        "A reference's scores": str(references.FORMAT_VERSION),
+    }

@@ -1,4 +1,4 @@
-"""Writes the fixtures of the present formats. Those of earlier versions are never written again.
+"""Writes a fixture for each format version that has none. One that exists is never written again.
 
 Usage, from the repository's root: python -m tests.stored.write
 """
@@ -9,12 +9,27 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import kerasft
 from kerasft.cli import main
-from kerasft.formats.checkpoints import COMMIT_MARK, FORMAT_VERSION, sealed
+from kerasft.formats import checkpoints, peft
+from kerasft.formats.keras_nlp import original
+from kerasft.models import language_model
+from kerasft.runs import folder as run_folder
 from tests import tiny
 
+HERE = Path(__file__).resolve().parent
+# A run's fixture holds a checkpoint too, so it is numbered by the changes to both.
+VERSIONS = {
+    "run": run_folder.FORMAT_VERSION + checkpoints.FORMAT_VERSION - 1,
+    "keras": language_model.FORMAT_VERSION,
+    "adapter": peft.QUANTIZATION_VERSION,
+    "preset": original.FORMAT_VERSION,
+}
 WORDS = ["sft", "--model=base", "--data=pairs.jsonl", "--lora-r=2", "--lora-target-modules=c_fc"]
 WORDS += ["--max-steps=3", "--eval-fraction=0.3", "--learning-rate=0.01", "--samples=1"]
+_NARROW = {"model_type": "llama", "vocab_size": tiny.VOCABULARY, "hidden_size": 8}
+_NARROW |= {"intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+_NARROW |= {"max_position_embeddings": 96, "initializer_range": 0.3, "eos_token_id": 1}
 
 
 def write_inputs(folder):
@@ -22,20 +37,72 @@ def write_inputs(folder):
     tiny.write_rows(folder / "pairs.jsonl", tiny.pairs(6))
 
 
+def data_for(model):
+    return kerasft.load_dataset(tiny.pairs(3), model.tokenizer, batch_size=1, packing=False)
+
+
+def loss_of(model):
+    return model.evaluate(data_for(model), verbose=0, return_dict=True)["loss"]
+
+
+def _narrow_model():
+    (folder := Path("narrow")).mkdir()
+    (folder / "config.json").write_text(json.dumps(_NARROW))
+    tiny.write_tokenizer(folder)
+    return kerasft.CausalLM.from_preset(folder, load_weights=False)
+
+
+def _run(target):
+    main([*WORDS, "--output-dir=run", "--time-limit=1s"])
+    main([*WORDS, "--output-dir=whole"])
+    # The fixture names no real folder.
+    settings, record = Path("run/run.yaml"), Path("run/checkpoints/1/record/record.json")
+    settings.write_text(settings.read_text().replace(str(Path.cwd()), "FOLDER"))
+    content = json.loads(record.read_text().replace(f"{Path.cwd()}/", ""))
+    del content["digest"]
+    record.write_text(json.dumps(checkpoints.sealed(content)))
+    for mark in Path("run").rglob(checkpoints.COMMIT_MARK):
+        mark.write_text("")
+    shutil.copytree("run", target, ignore=shutil.ignore_patterns("*.lock", "*.html"))
+    last = json.loads(Path("whole/metrics.jsonl").read_text().splitlines()[-1])
+    return {"val_loss": last["val_loss"]}
+
+
+def _keras(target):
+    model = _narrow_model()
+    model.quantize("int8")
+    model.enable_lora(2, target_modules=["v_proj"])
+    model.compile(kerasft.optimizers.AdamW(kerasft.optimizers.Schedule("linear", 0.05, 6)))
+    model.fit(data_for(model), verbose=0)
+    target.mkdir()
+    model.save(target / "model.keras")
+    saved = loss_of(model)
+    model.fit(data_for(model), verbose=0)
+    return {"loss": saved, "after_an_epoch": loss_of(model)}
+
+
+def _adapter(target):
+    model = kerasft.CausalLM.from_preset("base", quantize="nf4")
+    model.enable_lora(2, target_modules=["c_fc"])
+    tiny.stir_adapter(model).export_to_peft(target)
+    tiny.edit_json(target / "adapter_config.json", base_model_name_or_path="base")
+    return {"loss": loss_of(model)}
+
+
+def _preset(target):
+    (model := _narrow_model()).save_to_preset(target)
+    return {"loss": loss_of(model)}
+
+
 if __name__ == "__main__":
-    target = Path(__file__).resolve().parent / f"run-{FORMAT_VERSION}"
-    with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
-        write_inputs(Path(name))
-        main([*WORDS, "--output-dir=run", "--time-limit=1s"])
-        main([*WORDS, "--output-dir=whole"])
-        # The fixture names no real folder.
-        settings, record = Path("run/run.yaml"), Path("run/checkpoints/1/record/record.json")
-        settings.write_text(settings.read_text().replace(name, "FOLDER"))
-        content = json.loads(record.read_text().replace(f"{name}/", ""))
-        del content["digest"]
-        record.write_text(json.dumps(sealed(content)))
-        for mark in Path("run").rglob(COMMIT_MARK):
-            mark.write_text("")
-        shutil.copytree("run", target, ignore=shutil.ignore_patterns("*.lock", "*.html"))
-        last = json.loads(Path("whole/metrics.jsonl").read_text().splitlines()[-1])
-        (target / "expected.json").write_text(json.dumps({"val_loss": last["val_loss"]}))
+    for kind, write in {
+        "run": _run,
+        "keras": _keras,
+        "adapter": _adapter,
+        "preset": _preset,
+    }.items():
+        if not (target := HERE / f"{kind}-{VERSIONS[kind]}").exists():
+            with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):
+                write_inputs(Path(name))
+                expected = write(target)
+            (target / "expected.json").write_text(json.dumps(expected))
