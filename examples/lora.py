@@ -3,10 +3,15 @@
 Usage: python examples/lora.py   (in a folder that holds chats.jsonl)
 """
 
+import os
+
 import kerasft  # isort: skip (before Keras, so that it can select the JAX backend)
 import keras
 
 EPOCHS = 2
+
+if os.path.exists("adapter"):
+    raise SystemExit("The result goes in adapter/, which exists. Move it first.")
 
 model = kerasft.CausalLM.from_preset("hf://HuggingFaceTB/SmolLM2-135M-Instruct")
 model.enable_lora(rank=16)
