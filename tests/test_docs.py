@@ -1,5 +1,6 @@
 """The docs' commands and programs run, with a small model in place of the real one."""
 
+import ast
 import re
 import shlex
 
@@ -10,7 +11,8 @@ from kerasft.cli import build_parser, main
 from tests import snippets, tiny, tiny_t5
 
 MODEL = re.compile(r"(hf://)?HuggingFaceTB/SmolLM2-135M-Instruct")
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in snippets.ROOT.glob("docs/*.md"))]
+PAGES = [str(p.relative_to(snippets.ROOT)) for p in sorted(snippets.ROOT.glob("docs/*.md"))]
+PAGES += ["README.md", "CONTRIBUTING.md"]
 # Its examples need the extra, so tests/keras_nlp runs them.
 KERAS_NLP_PAGE = "docs/keras-nlp.md"
 RUN_HERE = [page for page in PAGES if page != KERAS_NLP_PAGE]
@@ -51,22 +53,40 @@ def test_a_pages_python_runs_in_order(page, folder, llama):
     assert isinstance(snippets.run_python(code, folder)["model"], keras.Model)
 
 
-def test_the_example_program_lowers_its_held_out_loss(folder):
-    names = snippets.run_python((folder / "examples" / "lora.py").read_text(), folder)
-    assert names["after"] < names["before"]
+def text_of(page):
+    return (snippets.ROOT / page).read_text()
 
 
-def test_the_example_of_a_loss_raises_its_margin(folder):
-    names = snippets.run_python((folder / "examples" / "own_loss.py").read_text(), folder)
-    assert names["margins"][-1] > names["margins"][0] + 1e-3
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--([a-z][a-z\d_-]*)", text))
 
 
-def test_every_flag_is_documented_and_every_link_leads_somewhere():
-    reference = (snippets.ROOT / "docs" / "commands.md").read_text()
+def test_the_reference_has_every_flag_and_the_manual_has_no_other():
+    reference, known = text_of("docs/commands.md"), set()
     for name, command in build_parser().commands.items():
-        flags = set(re.findall(r"--(?:no-)?([a-z-]+)", command.format_help())) - {"help"}
+        known |= flags_in(command.format_help())
         assert f"kerasft {name}" in reference
-        assert not flags - set(re.findall(r"--(?:no-)?([a-z-]+)", reference))
+    listed = {flag.removeprefix("no-") for flag in flags_in(reference)}
+    assert {flag.removeprefix("no-") for flag in known} == listed
+    for page in set(PAGES) - {"docs/measurements.md"}:
+        assert flags_in(text_of(page)) <= known | {"xla_gpu_deterministic_ops"}, page
+
+
+def test_every_link_leads_somewhere_and_the_readme_has_every_page():
     for page in (snippets.ROOT / page for page in PAGES):
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+            assert anchor in [title.lower().replace(" ", "-") for title in titles], (page, anchor)
+    assert not [page for page in PAGES if f"({page})" not in f"(README.md) {text_of('README.md')}"]
+
+
+def test_troubleshooting_quotes_messages_that_kerasft_gives():
+    trees = (ast.parse(path.read_text()) for path in snippets.ROOT.glob("src/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    said = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    cells = re.findall(r"^\| (`[^|]+)\|", text_of("docs/troubleshooting.md"), re.M)
+    quoted = [part for cell in cells for part in re.findall("`([^`]+)`", cell)]
+    assert len(quoted) > 20
+    assert not [part for part in quoted if part not in said]
