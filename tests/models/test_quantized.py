@@ -75,6 +75,20 @@ def test_the_backward_pass_keeps_no_decoded_matrix(name, keep, llama):
 
 
 @both
+def test_set_weights_fits_whether_the_codes_or_the_adapter_came_first(name, gpt2):
+    loaded, before, after = load(gpt2, quantize=name), load(gpt2), load(gpt2)
+    before.quantize(name)
+    for model in loaded, before, after:
+        model.enable_lora(2)
+    after.quantize(name)
+    for weight in loaded.trainable_weights:
+        weight.assign(np.random.default_rng(0).normal(size=weight.shape))
+    for model in before, after:
+        model.set_weights(loaded.get_weights())
+        np.testing.assert_equal(tiny.snapshot(model.weights), tiny.snapshot(loaded.weights))
+
+
+@both
 def test_quantizing_in_place_is_as_quantizing_on_loading(name, llama, tmp_path):
     model, expected = load(llama), load(llama, quantize=name)
     model(IDS)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from kerasft import private_keras
-from kerasft.distribution.weights import Coding, Values
+from kerasft.distribution.weights import Coding, Values, Weight
 from kerasft.layers.part import Part, Place, Scope
 from kerasft.layers.spec import Lora
 from kerasft.ops.quantization import Scheme
@@ -19,6 +19,7 @@ from kerasft.ops.widening import widen
 
 # The name under which matrix products can be kept from rematerialisation.
 PRODUCT = "projection_product"
+_ORDER = ("kernel", "scales", "bias", "lora_a", "lora_b", "lora_magnitude")
 
 
 class Projection(private_keras.OwnQuantize, Part):
@@ -35,6 +36,11 @@ class Projection(private_keras.OwnQuantize, Part):
             self._add_scales(scheme)
         self.bias = self.new_weight("bias", self._outputs) if bias else None
         self.lora: Lora | None = None
+
+    @property
+    def weights(self) -> list[Weight]:
+        """`set_weights` goes by position, so that must not depend on what was added first."""
+        return sorted(super().weights, key=lambda weight: _ORDER.index(weight.name))
 
     def _add_scales(self, scheme: Scheme) -> None:
         axis, size = self._inputs
