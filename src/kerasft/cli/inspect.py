@@ -6,9 +6,10 @@ import itertools
 import json
 from typing import TYPE_CHECKING
 
-from kerasft.cli.parsing import HOLDING_OUT, READING, add_settings, checked, settings_from
+from kerasft.cli.parsing import READING, add_settings, checked, settings_from
 from kerasft.notices import inert, notify
 from kerasft.runs import values
+from kerasft.runs.settings import HOLDING_OUT
 
 if TYPE_CHECKING:
     from rich.text import Text

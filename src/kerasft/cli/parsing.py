@@ -19,7 +19,6 @@ READING = (
     "packing",
     "batch_size",
 )
-HOLDING_OUT = ("eval_data", "eval_split", "eval_fraction")
 RUNNING = ("tokenizer", "dtype", *QUANTIZING, "mesh", "check_memory", *HOSTS)
 _LISTS: tuple[values.Parser, ...] = (
     values.names,

@@ -7,10 +7,19 @@ from typing import Any
 from kerasft.errors import InputError
 from kerasft.files import read_yaml
 from kerasft.runs import other_names
-from kerasft.runs.settings import FIELDS, LENGTHS, LORA_OPTIONS, QUANTIZING, RECORD, Settings, flag
+from kerasft.runs.settings import (
+    FIELDS,
+    HOLDING_OUT,
+    LENGTHS,
+    LORA_OPTIONS,
+    QUANTIZING,
+    RECORD,
+    Settings,
+    flag,
+)
 
 # Two ways to say one thing. A flag for either replaces the config's other.
-_ALTERNATIVES = (LENGTHS, ("eval_data", "eval_split", "eval_fraction"), QUANTIZING)
+_ALTERNATIVES = (LENGTHS, HOLDING_OUT, QUANTIZING)
 
 
 def read_settings(flags: Mapping[str, Any], config: str | None = None) -> Settings:

@@ -189,6 +189,7 @@ FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 HOSTS = ("distributed", "coordinator", "num_processes", "process_id")
 HARDWARE = ("hardware", "devices", "device_memory")
 LENGTHS = ("epochs", "max_steps", "max_tokens")
+HOLDING_OUT = ("eval_data", "eval_split", "eval_fraction")
 PREFERRING, SCRATCH = (
     tuple(name for name, field in FIELDS.items() if field.metadata["group"] == group)
     for group in ("preferences", "scratch")
