@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 import kerasft
 from kerasft.cli import main
-from tests import hub, tiny
+from tests import tiny
 
 ROWS = [{"prompt": "a", "completion": "007"}, {"prompt": "b", "completion": "NA"}]
 EXPECTED = ["a|007", "b|NA"]
@@ -80,24 +80,22 @@ def test_a_mistyped_path_is_not_taken_for_a_hub_name(tmp_path, texts, monkeypatc
             texts(typed)
 
 
-def test_a_hub_data_set_gives_one_split_and_fetches_no_other(tmp_path, texts, monkeypatch):
+def test_a_hub_data_set_gives_one_split_and_fetches_no_other(
+    hub_server, tmp_path, texts, monkeypatch
+):
     files = [
         f"{subset}/{split}.jsonl" for subset in ("main", "hard") for split in ("train", "test")
     ]
-    with hub.serve({"datasets/org/sums": write(tmp_path / "sums", *files)}) as server:
-        address = server.address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        assert names(texts("org/sums/main")) == ["main/train.jsonl"]
-        assert set(server.asked) & set(files) == {"main/train.jsonl"}
-        assert names(texts("hf://datasets/org/sums/hard", split="test")) == ["hard/test.jsonl"]
-        assert names(texts("hf://datasets/org/sums/*/test.jsonl")) == files[::-2]
-        for name, complaint in ("org/sums", "each of: hard, main"), ("org/none", "no data set"):
-            with pytest.raises(kerasft.InputError, match=complaint):
-                texts(name)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-        assert names(texts("org/sums/main")) == ["main/train.jsonl"]
+    hub_server.repositories["datasets/org/sums"] = write(tmp_path / "sums", *files)
+    assert names(texts("org/sums/main")) == ["main/train.jsonl"]
+    assert set(hub_server.asked) & set(files) == {"main/train.jsonl"}
+    assert names(texts("hf://datasets/org/sums/hard", split="test")) == ["hard/test.jsonl"]
+    assert names(texts("hf://datasets/org/sums/*/test.jsonl")) == files[::-2]
+    for name, complaint in ("org/sums", "each of: hard, main"), ("org/none", "no data set"):
+        with pytest.raises(kerasft.InputError, match=complaint):
+            texts(name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert names(texts("org/sums/main")) == ["main/train.jsonl"]
 
 
 @pytest.mark.parametrize("file_format", ["array_record", "parquet"])

@@ -130,9 +130,8 @@ def test_an_adapter_option_that_is_not_implemented_is_refused_by_name(llama, tmp
         load(tmp_path)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.exhaustive
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_billion_parameters_load_in_8_bits_with_little_memory_to_spare():
     with tempfile.TemporaryDirectory() as scratch:
         loading.write_checkpoint(Path(scratch))

@@ -2,39 +2,25 @@
 
 import json
 
-import huggingface_hub.constants
 import pytest
 import yaml
 
 import kerasft
 from kerasft.runs import environment
-from tests import hub, tiny
+from tests import tiny
 from tests.keras_nlp import peers
 from tests.keras_nlp.peers import NAME
 
 
-@pytest.fixture
-def repositories(tmp_path, monkeypatch):
-    with hub.serve({}) as server:
-        template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
-        constants = {"ENDPOINT": server.address, "HUGGINGFACE_CO_URL_TEMPLATE": template}
-        constants |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": False}
-        for name, value in constants.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        huggingface_hub.close_session()
-        yield server
-
-
-def test_a_repository_loads_and_inspect_fetches_no_weights(repositories, saved, cli, chats_file):
-    theirs, repositories.repositories["org/preset"] = saved("qwen2")
+def test_a_repository_loads_and_inspect_fetches_no_weights(hub_server, saved, cli, chats_file):
+    theirs, hub_server.repositories["org/preset"] = saved("qwen2")
     cli("inspect", "--model", "hf://org/preset", "--data", chats_file)
-    assert "assets/tokenizer/merges.txt" in repositories.asked
-    assert "model.weights.h5" not in repositories.asked
+    assert "assets/tokenizer/merges.txt" in hub_server.asked
+    assert "model.weights.h5" not in hub_server.asked
     peers.assert_same_logits(kerasft.CausalLM.from_preset("hf://org/preset"), theirs)
 
 
-def test_a_name_loads_through_keras_nlps_download(named, repositories):
+def test_a_name_loads_through_keras_nlps_download(named, hub_server):
     peers.assert_same_logits(kerasft.CausalLM.from_preset(NAME), named)
     with pytest.raises(kerasft.InputError, match="gemma_7b_en.* gated"):
         kerasft.CausalLM.from_preset("gemma_7b_en")
