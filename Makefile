@@ -7,6 +7,9 @@ KERAS_NLP_VENV ?= $(VENV)-keras-nlp
 CUDA_VENV ?= $(VENV)-cuda
 # On a GPU, PyTorch and JAX each bring their own CUDA libraries.
 TORCH_VENV ?= $(VENV)-torch
+# llama.cpp judges the GGUF exports. It comes from conda-forge, by micromamba.
+LLAMA_CPP ?= $(VENV)-llama-cpp
+export KERASFT_TEST_LLAMA_CPP := $(abspath $(LLAMA_CPP))/bin
 # Extra arguments for pytest or the benchmark.
 ARGS ?=
 # A package index with PyTorch's CPU build. Without one, Linux gets the larger CUDA build.
@@ -27,12 +30,12 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --universal --python-version 3.11 \
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo 1)
 ON_GPU := $(if $(HAS_GPU),$(CUDA_VENV),$(VENV))
 
-.PHONY: demo environments test test-slow coverage test-exhaustive test-fresh test-installs test-compiled compile-gpu test-gpu parity keras-nlp lint bench bench-gpu bench-memory bench-linear-attention bench-quantized bench-dpo bench-pretrain bench-preparing bench-resuming lock
+.PHONY: demo environments test test-slow coverage test-exhaustive test-fresh test-installs test-compiled compile-gpu test-gpu parity keras-nlp lint bench bench-gpu bench-memory bench-linear-attention bench-quantized bench-dpo bench-pretrain bench-preparing bench-resuming bench-harness bench-streaming bench-pictures lock
 
 demo: $(VENV)/core.done
 	$(BIN)/kerasft demo
 
-environments: $(VENV)/parity.done $(KERAS_NLP_VENV)/test.done $(CUDA_VENV)/test.done
+environments: $(VENV)/parity.done $(KERAS_NLP_VENV)/test.done $(CUDA_VENV)/test.done $(LLAMA_CPP)/done
 
 test: $(VENV)/test.done
 	$(PYTEST) $(WORKERS) -m "not slow and not exhaustive" $(ARGS)
@@ -43,7 +46,7 @@ test-slow: $(VENV)/test.done
 coverage: $(VENV)/test.done
 	$(BIN)/python -m slipcover --merge $(VENV)/test.json $(VENV)/test-slow.json --skip-covered --missing-width 40 --out $(VENV)/coverage.json
 
-test-exhaustive: $(VENV)/parity.done $(VENV)/uv.done
+test-exhaustive: $(VENV)/parity.done $(LLAMA_CPP)/done $(VENV)/uv.done
 	$(BIN)/pytest $(WORKERS) -m exhaustive $(ARGS)
 	$(BIN)/pytest $(WORKERS) -m exhaustive tests/parity $(ARGS)
 	$(BIN)/pytest -m exhaustive tests/installs $(ARGS)
@@ -73,7 +76,7 @@ fresh-%: $(VENV)/uv.done
 test-gpu: $(ON_GPU)/test.done
 	KERASFT_TEST_GPU=$(HAS_GPU) $(ON_GPU)/bin/pytest -m gpu -rs tests/gpu $(ARGS)
 
-parity: $(VENV)/parity.done
+parity: $(VENV)/parity.done $(LLAMA_CPP)/done
 	$(BIN)/pytest $(WORKERS) -m "not exhaustive" tests/parity $(ARGS)
 
 keras-nlp: $(KERAS_NLP_VENV)/test.done
@@ -115,6 +118,15 @@ bench-preparing: $(VENV)/parity.done
 bench-resuming: $(VENV)/core.done
 	$(BIN)/python -m benchmarks.resuming $(ARGS)
 
+bench-harness: $(VENV)/parity.done
+	$(BIN)/python -m benchmarks.harness --data "$(DATA)" $(ARGS)
+
+bench-streaming: $(VENV)/core.done
+	$(BIN)/python -m benchmarks.streaming --text "$(DATA)" $(ARGS)
+
+bench-pictures: $(VENV)/parity.done
+	$(BIN)/python -m benchmarks.pictures $(ARGS)
+
 lock: $(VENV)/uv.done
 	$(LOCK) --extra cuda --extra tpu --extra test --extra parity --output-file requirements.lock
 	$(LOCK) --extra keras-nlp --extra test --output-file requirements-keras-nlp.lock
@@ -142,6 +154,10 @@ $(CUDA_VENV)/test.done: pyproject.toml requirements.lock
 $(TORCH_VENV)/peft.done: requirements.lock
 	$(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/python $(PIP_INSTALL) -c requirements.lock torch transformers peft
+	touch $@
+
+$(LLAMA_CPP)/done:
+	micromamba create --yes --quiet --prefix $(abspath $(LLAMA_CPP)) --channel conda-forge "llama.cpp=9222=cpu*"
 	touch $@
 
 $(VENV)/parity.done: $(VENV)/test.done

@@ -26,6 +26,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Many tests start a Python, and each would compile the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["KERAS_BACKEND"] = "jax"
+# Or `datasets` would tell its makers of each load.
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 import huggingface_hub.constants
 import huggingface_hub.utils

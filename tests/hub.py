@@ -59,10 +59,27 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(403, X_Error_Code="GatedRepo")
         if folder is None or not (folder / filename).is_file():
             return self.reply(404, X_Error_Code="EntryNotFound" if folder else "RepoNotFound")
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            return self.send_range(folder / filename, int(asked[1]), int(asked[2]))
         body = (folder / filename).read_bytes()
         return self.reply(body=body, ETag=hashlib.sha1(body).hexdigest())
 
     do_HEAD = do_GET
+
+    def send_range(self, path, first, last):
+        """The server's `drops` takes the bytes that are due, and gives those sent before a drop."""
+        with path.open("rb") as file:
+            file.seek(first)
+            body = file.read(last + 1 - first)
+        if (sent := self.server.drops(len(body))) is None:
+            self.server.ranges.append((path.name, first, first + len(body)))
+            span = f"bytes {first}-{first + len(body) - 1}/{path.stat().st_size}"
+            return self.reply(206, body, Content_Range=span)
+        self.send_response(206)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body[:sent])
+        return None
 
     def do_POST(self):
         self.answer(self.rfile.read(int(self.headers["Content-Length"])))
@@ -114,6 +131,7 @@ def serve(repositories, root=None):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.repositories, server.root, server.commit = repositories, root, COMMIT
         server.asked, server.private, server.refuses_uploads = [], set(), False
+        server.ranges, server.drops = [], lambda size: None
         server.address = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:

@@ -9,7 +9,7 @@ import sys
 
 from tests import compile_cache
 
-_KILLED_IN_STEP_4 = """
+KILLED_IN_STEP_4 = """
 import os, signal, sys, time
 from pathlib import Path
 from kerasft.callbacks import Progress
@@ -55,7 +55,7 @@ def run_together(commands, devices=2, folders=None):
 def kill_and_resume(words, folder):
     """A training command on eight devices. Gives what it said when it went on."""
     words = [*words, "--save-steps=3", "--output-dir", folder]
-    (killed,) = run_together([["-c", _KILLED_IN_STEP_4, *words]], devices=8)
+    (killed,) = run_together([["-c", KILLED_IN_STEP_4, *words]], devices=8)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     (resumed,) = run_together([["-m", "kerasft", *words]], devices=8)
     assert (resumed.returncode, "Resuming after step 3" in resumed.stderr) == (0, True), (

@@ -3,6 +3,7 @@
 import json
 
 import keras
+import numpy as np
 
 import kerasft
 from tests import tiny
@@ -54,3 +55,9 @@ def learned(folder):
 
 def saved_steps(folder):
     return sorted(int(p.name) for p in (folder / "checkpoints").iterdir() if p.name.isdecimal())
+
+
+def assert_same_run(found, expected):
+    assert learned(found) == learned(expected)
+    (name,) = (path.name for path in expected.glob("model/*.safetensors"))
+    np.testing.assert_equal(*(tiny.read_tensors(run / "model", name) for run in (found, expected)))

@@ -3,28 +3,38 @@
 import ast
 import re
 import shlex
+import shutil
 
 import keras
 import pytest
 
 from kerasft.cli import COMMANDS, main
-from tests import snippets, tiny, tiny_t5
+from tests import local_tasks, snippets, tiny, tiny_t5, tiny_vision
 
 MODEL = re.compile(r"(hf://)?HuggingFaceTB/SmolLM2-135M-Instruct")
 PAGES = [str(p.relative_to(snippets.ROOT)) for p in sorted(snippets.ROOT.glob("docs/*.md"))]
 PAGES += ["README.md", "CONTRIBUTING.md"]
 # Its examples need the extra, so tests/keras_nlp runs them.
 KERAS_NLP_PAGE = "docs/keras-nlp.md"
-RUN_HERE = [page for page in PAGES if page != KERAS_NLP_PAGE]
+# tests/unified_io runs that page's.
+RUN_HERE = [page for page in PAGES if page not in (KERAS_NLP_PAGE, "docs/unified-io.md")]
 
 
 @pytest.fixture
-def folder(tmp_path, llama, monkeypatch):
+def folder(tmp_path, llama, monkeypatch, request):
+    if "docs/pictures.md" in request.node.name:
+        (tmp_path / "HuggingFaceTB").mkdir()
+        tiny_vision.write("idefics3", tmp_path / "HuggingFaceTB" / "SmolVLM-256M-Instruct")
+        tiny_vision.picture(0).save(tmp_path / "cat.png")
+        rows = [row | {"image": "cat.png"} for row in tiny.pairs(2)]
+        tiny.write_rows(tmp_path / "pictures.jsonl", rows)
     tiny.write_rows(tmp_path / "chats.jsonl", tiny.chats(10))
     questions = [{"question": row["prompt"], "answer": row["completion"]} for row in tiny.pairs(4)]
     tiny.write_rows(tmp_path / "questions.jsonl", questions)
     tiny.write_rows(tmp_path / "preferences.jsonl", tiny.preferences(6))
+    tiny.write_rows(tmp_path / "tickets.jsonl", tiny.tickets(12))
     (tmp_path / "book.txt").write_text("\n".join(row["prompt"] for row in tiny.pairs(60)))
+    shutil.copy(local_tasks.write(tmp_path / "tasks")["choosing"], tmp_path / "my_task.yaml")
     (tmp_path / "examples").mkdir()
     for path in snippets.ROOT.glob("examples/*.*"):
         (tmp_path / "examples" / path.name).write_text(MODEL.sub(str(llama), path.read_text()))

@@ -18,7 +18,7 @@ import pytest
 
 import kerasft
 from kerasft.cli import main
-from tests import snippets, tiny
+from tests import snippets, tiny, tiny_vision
 from tests.shapes import CONFIGS
 from tests.small_run import learned
 
@@ -157,6 +157,27 @@ def test_lora_lowers_its_held_out_loss(folder):
 def test_a_loss_of_ones_own_raises_its_margin(folder):
     names = snippets.run_python(text_of("own_loss.py"), folder)
     assert names["margins"][-1] > names["margins"][0] + 1e-3
+
+
+@pytest.mark.slow
+def test_the_grpo_example_rewards_the_answer_alone(folder, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["grpo.py"])
+    code = text_of("grpo.py").replace("epoch=30", "epoch=2").replace("range(400)", "range(16)")
+    names = snippets.run_python(code, folder)
+    assert names["model"].cursor.step == 2
+    assert names["brief_and_right"](["Lima.", "To Lima!", "Rome"], ["Lima"] * 3) == [1, 0.5, 0]
+
+
+@pytest.mark.slow
+def test_the_pictures_example_trains_on_its_pictures(folder, hub_server):
+    model = tiny_vision.write("idefics3", folder / "smolvlm")
+    hub_server.repositories["HuggingFaceTB/SmolVLM-256M-Instruct"] = model
+    code = (
+        text_of("pictures.py").replace("range(320)", "range(8)").replace("range(100)", "range(2)")
+    )
+    names = snippets.run_python(code.replace('edge": 256', 'edge": 32'), folder)
+    assert names["model"].cursor.step == len(names["data"])
+    assert "Pictures take 128 tokens" in names["data"].summary()
 
 
 @pytest.mark.slow

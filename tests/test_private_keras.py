@@ -17,6 +17,15 @@ def test_a_pinned_variable_keeps_a_nested_layout_through_assignments():
     assert [shard.data.size for shard in variable.value.addressable_shards] == [2] * 8
 
 
+def test_a_removed_layer_takes_its_weights_with_it():
+    parent = keras.layers.Layer()
+    parent.kept, parent.gone = keras.layers.Dense(1), keras.layers.Dense(2)
+    for layer in parent.kept, parent.gone:
+        layer.build((1, 3))
+    private_keras.remove_layer(parent, "gone")
+    assert [weight.shape for weight in parent.weights] == [(3, 1), (1,)]
+
+
 def test_a_layers_own_quantize_takes_any_mode():
     class Coded(private_keras.OwnQuantize, keras.layers.Layer):
         def quantize(self, mode):

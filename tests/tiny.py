@@ -211,3 +211,20 @@ def stir_adapter(model):
 
 def snapshot(variables):
     return {variable.path: np.array(variable.numpy()) for variable in variables}
+
+
+def prompts(count, seed=0):
+    return [{"prompt": row["prompt"], "answer": row["completion"]} for row in pairs(count, seed)]
+
+
+def tickets(count, seed=0):
+    """Each text's class is its first word."""
+    draw = random.Random(seed)
+    labels = [("cat", "dog", "mat")[number % 3] for number in range(count)]
+    return [{"text": f"{label} {sentence(draw)}", "label": label} for label in labels]
+
+
+def stir_head(model):
+    (weight,) = model.head.weights
+    weight.assign(np.random.default_rng(3).normal(0, 0.2, weight.shape))
+    return model

@@ -94,6 +94,13 @@ def packed(array):
     return msgpack.ExtType(1, msgpack.packb((array.shape, array.dtype.name, array.tobytes())))
 
 
+def write_even(folder, gated=True):
+    """With no more blocks in its decoder than in its encoder, as llama.cpp and caches need."""
+    tensors = tiny.read_tensors(write(folder, gated, num_decoder_layers=2))
+    tiny.write_tensors(folder, {k: v for k, v in tensors.items() if "decoder.block.2" not in k})
+    return folder
+
+
 def write_tree(file, leaves, version=3):
     target = {}
     for name, leaf in leaves.items():

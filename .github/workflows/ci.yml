@@ -21,6 +21,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
         env:
           # Optional: an index with PyTorch's CPU build, which is several GB smaller.
@@ -40,6 +41,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: make ${{ matrix.target }}
         env:
           TORCH_INDEX: ${{ vars.TORCH_INDEX }}

@@ -16,17 +16,19 @@ from benchmarks.speed import chart, jobs, report, systems
 from benchmarks.speed.results import Result
 
 _LOOPS = ("torch", "torch-packed", "torch-plain-loss", "torch-compiled")
-# The first of each is the fastest that was found.
+# The first of each is the fastest that was tried.
 _PEERS = {
     "lora": (*_LOOPS, "torch-packed-compiled", "trl", "trl-packed", "trl-defaults"),
     "full": (*_LOOPS, "trl"),
     "system": (*_LOOPS, "trl"),
     "dpo": (*_LOOPS, "trl"),
+    "grpo": ("trl", "trl-small-batches"),
     "decoding": ("torch", "torch-compiled"),
     "start": ("torch", "trl"),
 }
 # These are only shown beside the peers, and run in the first round alone.
 _OTHERS = {"lora": ("kerasft-int8", "keras-nlp")}
+_FUNCTIONS = {"grpo": "reinforce", "decoding": "decode"}
 
 
 def _arguments() -> argparse.Namespace:
@@ -68,7 +70,7 @@ class _Bench:
         for _ in range(1, self._arguments.rounds):
             for system in "kerasft", found.peer:
                 self._once(system, found)
-        if work not in ("decoding", "start"):
+        if work not in ("grpo", "decoding", "start"):
             for path in None, saved["kerasft"], saved[found.peer]:
                 found.losses.append(self._run("torch", "score", job, trained=path)[0].loss)
         return found
@@ -76,11 +78,11 @@ class _Bench:
     def _once(self, system: str, found: report.Work) -> str:
         """Gives the folder of what it trained."""
         job = found.job
-        result, folder = self._run(system, "train" if "steps" in job else "decode", job)
-        if result.steps and result.steps[-1][1] != job["tokens"]:
+        result, folder = self._run(system, _FUNCTIONS.get(job["work"], "train"), job)
+        if "tokens" in job and result.steps[-1][1] != job["tokens"]:
             sys.exit(f"{system} trained on {result.steps[-1][1]} tokens, not {job['tokens']}.")
         found.runs.setdefault(system, []).append(result)
-        speeds = ", ".join(f"{speed:.1f}" for speed in found.speeds(system)[-1])
+        speeds = ", ".join(f"{speed:.3g}" for speed in found.speeds(system)[-1])
         print(f"{job['work']}, {system}: {speeds}; {result.peak_gib:.2f} GiB", file=sys.stderr)
         return str(folder / "model")
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import kerasft
 from benchmarks.speed.results import Result, time_decoding, time_products
+from benchmarks.speed.rows import varied_words
 from kerasft import cli
 from kerasft.data import cache
 
@@ -49,16 +50,38 @@ def train(job: Job, folder: Path, flags: tuple[str, ...] = ()) -> Result:
     return result
 
 
+def reinforce(job: Job, folder: Path) -> Result:
+    import keras
+
+    model = kerasft.CausalLM.from_preset(job["model"])
+    model.enable_lora(rank=16)
+    optimizer = kerasft.optimizers.AdamW(job["rate"], global_clipnorm=1.0)
+    model.compile(optimizer, kerasft.losses.GRPO(varied_words, **job["settings"]))
+    size, result = job["batch_size"], Result()
+
+    def note(step: int, logs: Any) -> None:
+        result.steps.append((time.time(), (step + 1) * size * job["settings"]["num_generations"]))
+
+    data = kerasft.load_prompts(job["rows"], model.tokenizer, batch_size=size, shuffle=False)
+    model.fit(data, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=note)])
+    return result
+
+
 def decode(job: Job, folder: Path) -> Result:
     from kerasft.generation.prompts import read_prompts
 
     model = kerasft.CausalLM.from_preset(job["model"])
 
-    def generate(chats: list[Any]) -> list[list[int]]:
+    def generate(chats: list[Any], size: int, stops: bool) -> list[list[int]]:
         ids = [p.ids for p in read_prompts(chats, model.tokenizer, model.backbone.spec, None)[0]]
-        return model.generate(ids, max_new_tokens=job["new_tokens"], stop_token_ids=None)
+        return model.generate(
+            ids,
+            max_new_tokens=job["new_tokens"],
+            stop_token_ids="auto" if stops else None,
+            batch_size=size,
+        )
 
-    return time_decoding(generate, job["prompts"])
+    return time_decoding(generate, job)
 
 
 def multiply(job: Job, folder: Path) -> Result:

@@ -119,19 +119,25 @@ def train(job: Job, folder: Path, compiled: bool = False, **options: Any) -> Res
 def decode(job: Job, folder: Path, compiled: bool = False) -> Result:
     model, tokenizer = load(job)
     tokenizer.padding_side, count = "left", job["new_tokens"]
-    options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None}
+    options = {"do_sample": False, "max_new_tokens": count}
     if compiled:
         options["cache_implementation"] = "static"
         model.forward = torch.compile(model.forward)
 
-    def generate(prompts: list[Any]) -> list[list[int]]:
+    def of_batch(prompts: list[Any], end: int | None) -> list[list[int]]:
         batch = tokenizer.apply_chat_template(
             prompts, add_generation_prompt=True, padding=True, return_tensors="pt"
         )
         with torch.inference_mode():
-            return model.generate(**batch, **options)[:, -count:].tolist()
+            whole = model.generate(**batch, **options, eos_token_id=end)
+        replies = whole[:, batch["input_ids"].shape[1] :].tolist()
+        return [ids[: ids.index(end) + 1] if end in ids else ids for ids in replies]
 
-    return time_decoding(generate, job["prompts"])
+    def generate(prompts: list[Any], size: int, stops: bool) -> list[list[int]]:
+        end, starts = tokenizer.eos_token_id if stops else None, range(0, len(prompts), size)
+        return [ids for start in starts for ids in of_batch(prompts[start : start + size], end)]
+
+    return time_decoding(generate, job)
 
 
 def score(job: Job, folder: Path, trained: str | None = None) -> Result:

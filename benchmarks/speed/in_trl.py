@@ -10,7 +10,13 @@ import trl
 
 from benchmarks.speed import in_torch
 from benchmarks.speed.results import Result
-from benchmarks.speed.rows import trained_rows
+from benchmarks.speed.rows import trained_rows, varied_words
+
+
+def _options(job: dict[str, Any]) -> dict[str, Any]:
+    options = {"use_cpu": True, "bf16": False, "num_train_epochs": 1, "report_to": "none"}
+    schedule = {"learning_rate": job["rate"], "lr_scheduler_type": "constant"}
+    return options | schedule | {"save_strategy": "no"}
 
 
 def train(job: dict[str, Any], folder: Path, defaults: bool = False, pack: bool = False) -> Result:
@@ -32,12 +38,7 @@ def train(job: dict[str, Any], folder: Path, defaults: bool = False, pack: bool 
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             result.steps.append((time.time(), trainer.tokens))
 
-    options = {"use_cpu": True, "bf16": False, "num_train_epochs": 1, "report_to": "none"}
-    options |= {
-        "learning_rate": job["rate"],
-        "lr_scheduler_type": "constant",
-        "save_strategy": "no",
-    }
+    options = _options(job)
     if is_dpo:
         options["max_length"] = None
     if not defaults:
@@ -58,4 +59,28 @@ def train(job: dict[str, Any], folder: Path, defaults: bool = False, pack: bool 
     result = Result(ready=time.time())
     trainer.train()
     trainer.model.save_pretrained(folder / "model")
+    return result
+
+
+def reinforce(job: dict[str, Any], folder: Path, micro_batch: int = 8) -> Result:
+    result, completions = Result(), job["batch_size"] * job["settings"]["num_generations"]
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, args: Any, state: Any, *more: Any, **kwargs: Any) -> None:
+            result.steps.append((time.time(), state.global_step * completions))
+
+    options = _options(job) | job["settings"]
+    options |= {"gradient_checkpointing": False, "shuffle_dataset": False}
+    options["per_device_train_batch_size"] = micro_batch
+    options["gradient_accumulation_steps"] = completions // micro_batch
+    model, tokenizer = in_torch.load(job)
+    trl.GRPOTrainer(
+        model,
+        varied_words,
+        args=trl.GRPOConfig(str(folder / "run"), **options),
+        train_dataset=datasets.Dataset.from_list(job["rows"]),
+        processing_class=tokenizer,
+        peft_config=in_torch.lora(),
+        callbacks=[Clock()],
+    ).train()
     return result

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.speed.results import BATCH_SIZES
 from benchmarks.speed.rows import Rows, read
 from kerasft.data import defaults
 from kerasft.data.dataset import Dataset
@@ -24,15 +25,23 @@ _RATES = {"full": 2e-5, "dpo": 1e-4}
 _HELD_OUT = 8
 _SYSTEM_TOKENS = 300
 _NEW_TOKENS = 128
+_PROMPTS, _GRPO_STEPS = 2, 3
+_GRPO = {"num_generations": 8, "max_completion_length": 64}
 
 
 def make(work: str, model: str, gsm8k: Path, oasst: Path, folder: Path) -> Job:
     job = {"work": work, "model": model, "lora": work not in ("full", "decoding")}
     if work == "decoding":
-        prompts = [row["prompt"] for row in _problems(gsm8k)[:8]]
+        prompts = [row["prompt"] for row in _problems(gsm8k)[: max(BATCH_SIZES)]]
+        orders = _turns((r["prompt"], "") for r in demo_data.generate(16, held_out=False))
+        pairs = zip(prompts, orders, strict=False)
+        job["uneven"] = [each for problem, order in pairs for each in (problem, order["prompt"])]
         # For each new token: a forward pass, which is half of a frozen model's step.
         operations = _operations(job | {"lora": True}, _NEW_TOKENS, 1) / 2
         return job | {"prompts": prompts, "new_tokens": _NEW_TOKENS, "operations": operations}
+    if work == "grpo":
+        prompts = [{"prompt": row["prompt"]} for row in _problems(gsm8k)[: _PROMPTS * _GRPO_STEPS]]
+        return job | {"rows": prompts, "batch_size": _PROMPTS, "settings": _GRPO, "rate": 1e-5}
     job |= {"command": "dpo" if work == "dpo" else "sft", "rate": _RATES.get(work, 2e-4)}
     rows = (
         read(oasst) if work == "dpo" else _orders(model) if work == "system" else _problems(gsm8k)

@@ -17,7 +17,11 @@ _GOALS: dict[str, list[tuple[str, float, float | None]]] = {
     "full": [("All weights, GSM8K", 1.15, 0.8)],
     "system": [("LoRA, a shared system prompt", 3, None)],
     "dpo": [("DPO with LoRA, OASST", 1.5, None)],
-    "decoding": [(f"Greedy decoding, batch {size}", 1.5, None) for size in BATCH_SIZES],
+    "grpo": [("GRPO with LoRA, completions", 3, None)],
+    "decoding": [
+        *((f"Greedy decoding, batch {size}", 2, None) for size in BATCH_SIZES),
+        ("Greedy decoding, uneven replies", 3, None),
+    ],
     "start": [("Start to the first step's end", 1, None)],
 }
 
@@ -55,10 +59,11 @@ class Work:
         peaks = [[result.peak_gib for result in self.runs[system]] for system in pair]
         for index, (title, goal, memory_goal) in enumerate(_GOALS[self.job["work"]]):
             speeds = [[each[index] for each in self.speeds(system)] for system in pair]
-            ratios, shown = _ratios(*speeds), [_spread(each, "{:.0f}") for each in speeds]
+            ratios, shown = _ratios(*speeds), [_spread(each, "{:.3g}") for each in speeds]
             shares = [
                 statistics.median(each) * self.runs[s][0].computed * self.job["operations"] / flops
                 for s, each in zip(pair, speeds, strict=True)
+                if "operations" in self.job
             ]
             if self.job["work"] == "start":
                 seconds = ([self.job["tokens"] / speed for speed in each] for each in speeds)
@@ -123,7 +128,7 @@ def show(works: Sequence[Work], rows: Sequence[Row], flops: dict[str, float]) ->
             [work.job["work"], system + " (the peer)" * (system == work.peer), speeds, peak]
             for work in works
             for system, (first, *_) in work.runs.items()
-            for speeds in [", ".join(f"{speed:.0f}" for speed in work.speeds(system)[0])]
+            for speeds in [", ".join(f"{speed:.3g}" for speed in work.speeds(system)[0])]
             for peak in [f"{first.peak_gib:.2f}"]
         ],
     )

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-BATCH_SIZES = (1, 8)
+BATCH_SIZES = (1, 8, 64)
+UNEVEN_BATCH_SIZE = 8
 
 
 @dataclass
@@ -16,11 +17,11 @@ class Result:
     # By the wall clock: when the process began, and when its model was loaded.
     started: float = 0
     ready: float = 0
-    # When each step ended, and the examples' own tokens up to then.
+    # When each step ended, and the examples' own tokens up to then, or GRPO's completions.
     steps: list[tuple[float, int]] = field(default_factory=list)
     # The share of those tokens that the system computes.
     computed: float = 1
-    # For each of `BATCH_SIZES`, the seconds of a call and its new tokens.
+    # For each of `BATCH_SIZES` and for uneven replies, the seconds of a call and its new tokens.
     seconds: list[float] = field(default_factory=list)
     replies: list[list[list[int]]] = field(default_factory=list)
     peak_gib: float = 0
@@ -28,13 +29,16 @@ class Result:
     flops: float = 0
 
 
-def time_decoding(generate: Callable[[list[Any]], list[list[int]]], prompts: list[Any]) -> Result:
-    """A call reads the prompts too. The first of each size, which may compile, is not timed."""
-    result = Result()
-    for size in BATCH_SIZES:
-        generate(prompts[:size])
+def time_decoding(generate: Callable[..., list[list[int]]], job: dict[str, Any]) -> Result:
+    """A call reads the prompts too. The first of each kind, which may compile, is not timed.
+
+    `generate` takes the prompts, the batch size, and whether a reply stops at its end token.
+    """
+    result, calls = Result(), [(job["prompts"][:size], size, False) for size in BATCH_SIZES]
+    for call in *calls, (job["uneven"], UNEVEN_BATCH_SIZE, True):
+        generate(*call)
         start = time.perf_counter()
-        result.replies.append(generate(prompts[:size]))
+        result.replies.append(generate(*call))
         result.seconds.append(time.perf_counter() - start)
     return result
 

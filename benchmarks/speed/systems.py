@@ -24,6 +24,7 @@ SYSTEMS: dict[str, tuple[str, dict[str, Any]]] = {
     "trl": ("in_trl", {}),
     "trl-packed": ("in_trl", {"pack": True}),
     "trl-defaults": ("in_trl", {"defaults": True}),
+    "trl-small-batches": ("in_trl", {"micro_batch": 2}),
     "keras-nlp": ("in_keras_nlp", {}),
 }
 

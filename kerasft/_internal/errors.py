@@ -2,7 +2,7 @@
 
 import difflib
 import errno
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from kerasft._internal.notices import inert
 
@@ -24,6 +24,14 @@ class InputError(ValueError):
 
 class OutOfMemoryError(InputError):
     """The work would not fit in a device's memory, or did not. The message says what would."""
+
+
+class SourceError(InputError):
+    """The next batch could not be made. The run is saved, and can go on once that is mended."""
+
+
+class RewardError(SourceError):
+    """A reward function has failed."""
 
 
 class DivergedError(FloatingPointError):
@@ -49,6 +57,11 @@ def require_at_least(name: str, value: float | None, minimum: float) -> None:
             raise InputError(f"{name} must be at least {minimum}. Received: {value}.")
     except TypeError:
         raise InputError(f"{name} must be a number. Received: {value!r}.") from None
+
+
+def require_one_of(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be {' or '.join(choices)}. Received: {value!r}.")
 
 
 def as_whole(name: str, value: float, minimum: int) -> int:

@@ -27,6 +27,12 @@ def replace(
     variable.assign(jax.device_put(value, layout.backend_layout))
 
 
+def remove_layer(parent: keras.layers.Layer, name: str) -> None:
+    """Sets that attribute to `None`. Keras itself would keep the layer, and its weights."""
+    parent._tracker.untrack(getattr(parent, name))
+    setattr(parent, name, None)
+
+
 def register_static(kind: type) -> None:
     """Has Keras's data adapters pass on such an object as it is, though it differs by batch."""
 
@@ -64,6 +70,15 @@ class NestedLayout(keras.distribution.TensorLayout):
 
     def _validate_axes(self) -> None:
         pass
+
+
+def forget_validation_batches(options: dict[str, Any]) -> None:
+    """`fit` tells `evaluate` to use the batches that it was given at first, and not `x`."""
+    options.pop("_use_cached_eval_dataset", None)
+
+
+def is_better_higher(metric: keras.metrics.Metric) -> bool:
+    return getattr(metric, "_direction", None) == "up"
 
 
 def has_schedule(optimizer: keras.optimizers.Optimizer) -> bool:

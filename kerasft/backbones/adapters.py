@@ -8,14 +8,18 @@ from typing import Any, Protocol
 import numpy as np
 
 from kerasft._internal.errors import InputError
+from kerasft.backbones import tower_adapters
+from kerasft.backbones.peft_names import modules_of
 from kerasft.distribution.mesh import Distribution
 from kerasft.families import adapting
 from kerasft.families.family import Family
 from kerasft.families.spec import Spec
+from kerasft.families.towers import Vision
 from kerasft.modeling.embedding import Embedding
 from kerasft.modeling.lora import Lora
 from kerasft.modeling.projection import Projection
 from kerasft.modeling.scope import Scope
+from kerasft.modeling.towers.tower import Tower
 from kerasft.modeling.unloaded import Unloaded
 from kerasft.modeling.weights import Values, Weight
 from kerasft.ops.quantization import Scheme
@@ -30,6 +34,8 @@ class Adaptable(Protocol):
     scheme: Scheme | None
     lora: Lora | None
     unloaded: Unloaded | None
+    tower: Tower | None
+    vision: Vision | None
     added_ids: tuple[int, ...]
 
     def base_weights(self) -> list[Weight]: ...
@@ -59,6 +65,11 @@ def enable(
             + " On a quantized model, call enable_lora before compile."
             * bool(backbone.scheme)
         )
+    tower, names = backbone.tower, backbone.vision and backbone.vision.family
+    if tower and names:
+        tower_adapters.require_named(tower, names, lora)
+    elif lora.names_tower:
+        raise InputError("The vision tower is not loaded. Call the model's own enable_lora.")
     family, saved = backbone.family, saved_weights(backbone, lora)
     paths = adapting.adapted_layers(family, lora, backbone.spec.tied_head)
     adapting.require_floats(family, (w.layer_path.layer for w in saved if w.quantization))
@@ -81,6 +92,8 @@ def enable(
             module = family.adapter_module(layer.layer_path.layer)
             if layer.layer_path.layer in paths and lora.size_of(module)[0]:
                 layer.add_lora(lora, module, seed)
+        if tower and names:
+            tower_adapters.enable(tower, names, lora, seed, scope)
         if lora.unloaded:
             backbone.unloaded = Unloaded(dict(lora.unloaded))
     backbone.lora = lora
@@ -94,12 +107,6 @@ def _token_ids(given: Any, spec: Spec) -> list[int]:
     for token_id in ids.tolist():
         spec.require_token(token_id)
     return ids.tolist()
-
-
-def modules_of(weight: Weight, family: Family) -> list[str]:
-    """PEFT's names for the layers of a kernel or a table, in each block and expert."""
-    path = weight.layer_path
-    return family.adapter_modules(path.layer, path.blocks or [0], path.experts)
 
 
 def restore(backbone: Adaptable, stored: Mapping[str, Any]) -> None:

@@ -14,10 +14,11 @@ from jax import Array
 
 from kerasft._internal import private_keras
 from kerasft._internal.errors import InputError
-from kerasft.backbones import adapters, building, inputs
+from kerasft.backbones import adapters, building, inputs, sight, tower_adapters
 from kerasft.data.batch import Batch, EncoderInputs
 from kerasft.distribution import mesh
 from kerasft.families import adapting, family_of
+from kerasft.families.towers import Vision, vision_of
 from kerasft.modeling import scans, summary
 from kerasft.modeling.blocks import Block, Caches, Carry
 from kerasft.modeling.embedding import Embedding
@@ -29,6 +30,7 @@ from kerasft.modeling.paths import LayerPath, Role
 from kerasft.modeling.per_layer import PerLayerEmbedding
 from kerasft.modeling.projection import Projection
 from kerasft.modeling.scope import Scope
+from kerasft.modeling.towers.tower import Tower
 from kerasft.modeling.unloaded import Unloaded
 from kerasft.modeling.weights import Values, Weight
 from kerasft.ops import quantization
@@ -82,6 +84,11 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         self.dtype_is_automatic = False
         self.lora: Lora | None = None
         self.unloaded: Unloaded | None = None
+        # A vision-language model has these from when a picture first needs them.
+        self.tower: Tower | None = None
+        self.vision: Vision | None = None
+        # A compiled step then depends on which weights there are.
+        self.is_fitting = False
         self.scheme, self.frozen_blocks = scheme, frozen_blocks
         # Tokens whose rows an adapter is to train, once there is one.
         self.added_ids: tuple[int, ...] = ()
@@ -122,6 +129,17 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
             setattr(self, block.name, block)
         return [[block.name for block in period] for period in periods]
 
+    def add_tower(self, config: Mapping[str, Any] | None) -> None:
+        """From the whole model's config. Its weights are zero until they are read."""
+        vision = vision_of(config, self.family, self.spec)
+        with self.distribution.scope():
+            self.tower = sight.new_tower(vision.spec, DTYPES[self.dtype_policy.name])
+        self.vision = vision
+
+    def drop_tower(self) -> None:
+        private_keras.remove_layer(self, "tower")
+        self.vision = None
+
     def is_frozen(self, weight: Weight) -> bool:
         """Whether it is in the `frozen_blocks`, or comes before them."""
         path = weight.layer_path
@@ -132,6 +150,10 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
 
     def stacks(self) -> list[Block]:
         return [layer for layer in self.layers if isinstance(layer, Block)]
+
+    def periods(self, names: list[list[str]] | None = None) -> list[list[Block]]:
+        """Each scan's stacks: the decoder's, unless others are named."""
+        return [[getattr(self, name) for name in period] for period in names or self._scans]
 
     def head_layer(self) -> Embedding:
         return self.token_embedding if self.spec.tied_head else self.head
@@ -149,17 +171,25 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         return [functools.reduce(getattr, path, self) for path in paths]
 
     def base_weights(self) -> list[Weight]:
-        """Those that transformers has. Scales count as part of their kernel."""
-        return [w for w in self.weights if w.role not in (Role.ADAPTER, Role.SCALES)]
+        """Those that transformers' text model has. Scales count as part of their kernel."""
+        own = (weight for weight in self.weights if not weight.layer_path.is_in_tower)
+        return [weight for weight in own if weight.role not in (Role.ADAPTER, Role.SCALES)]
+
+    def tower_weights(self) -> list[Weight]:
+        """As `base_weights`, of any tower and its projector."""
+        return [w for w in self.tower.weights if w.role is not Role.ADAPTER] if self.tower else []
 
     def adapter_weights(self) -> list[Weight]:
         own = [weight for weight in self.weights if weight.role is Role.ADAPTER]
+        if self.tower and self.vision and self.lora:
+            own += tower_adapters.saved_weights(self.tower, self.vision.family, self.lora)
         return own + adapters.saved_weights(self, self.lora)
 
     def stored_adapter_weights(self) -> list[Weight]:
-        """Those that belong to a layer of the model."""
+        """Those that belong to a layer of the text model."""
         unloaded = self.unloaded and self.unloaded.lora_values
-        return [weight for weight in self.adapter_weights() if weight is not unloaded]
+        own = (weight for weight in self.adapter_weights() if weight is not unloaded)
+        return [weight for weight in own if not weight.layer_path.is_in_tower]
 
     def values(self) -> dict[str, Array]:
         return {weight.key: weight.value for weight in self.weights}
@@ -246,48 +276,46 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
             routing /= self.spec.depth - len(mixture.dense_blocks)
         return x, routing
 
-    def read_prompts(
-        self, scope: Scope, ids: Array, mask: Array, room: int
-    ) -> tuple[Array, Caches]:
-        """The final states of left-padded prompts, and caches with `room` to spare."""
-        batch = inputs.padded(ids, mask)
-        context = self._whole_rows(batch)
-        caches = self._new_caches(scope, context, ids.shape[1] + room)
-        return self._decode(scope, batch.token_ids, context, caches)
+    def decoder_tokens(self, prompt: Sequence[int]) -> list[int]:
+        """Those that a reply follows. The last is read with the first step, as a new token is."""
+        return list(prompt)
 
-    def read_token(
-        self,
-        scope: Scope,
-        token: Array,
-        caches: Caches,
-        mask: Array,
-        room: int,
-        step: Array,
-        live: Array,
-    ) -> tuple[Array, Caches]:
-        """Token number `step` of each reply. `mask` and `room` are as `read_prompts` had them."""
-        length, lengths = mask.shape[1], mask.sum(1, keepdims=True)
-        slots = jnp.arange(length + room)
-        decoding = Decoding(length + step, (slots >= length - lengths) & (slots <= length + step))
-        # A finished row idles at position 0, which every model has.
-        positions = jnp.where(live[:, None], lengths + step, 0)
-        context = Context(positions, live[:, None], lengths, (), decoding=decoding)
-        return self._decode(scope, token, context, caches)
+    def prompt_context(
+        self, scope: Scope, ids: Array, mask: Array, pictures: Any = None
+    ) -> tuple[Array, Context]:
+        """For prompts that are padded on the left: what is read before that step."""
+        batch = inputs.padded(ids[:, :-1], mask[:, :-1])
+        context = replace(self._whole_rows(batch), lengths=mask.sum(1, keepdims=True))
+        return batch.token_ids, replace(context, pictures=pictures)
 
-    def _new_caches(self, scope: Scope, context: Context, capacity: int) -> Caches:
-        stacks = (getattr(self, name) for period in self._scans for name in period)
+    def token_context(
+        self, scope: Scope, prompts: Array, slots: Array, capacity: int, is_busy: Array
+    ) -> Context:
+        """For new tokens at those `slots` of the caches. `prompts` is true at the prompts'."""
+        first, places = prompts.argmax(1, keepdims=True), jnp.arange(capacity)
+        decoding = Decoding(slots, (first[..., None] <= places) & (places <= slots[..., None]))
+        is_real = jnp.broadcast_to(is_busy[:, None], slots.shape)
+        # A free row idles at position 0, and padding stays at a position that the model has.
+        positions = jnp.where(is_real, slots - first, 0)
+        positions = positions.clip(max=self.spec.position_limit and self.spec.position_limit - 1)
+        return Context(positions, is_real, prompts.sum(1, keepdims=True), (), decoding=decoding)
+
+    def new_caches(self, scope: Scope, context: Context, capacity: int) -> Caches:
+        stacks = (stack for period in self.periods() for stack in period)
         return {k: v for b in stacks for k, v in b.init_caches(scope, context, capacity).items()}
 
-    def _decode(
+    def decode(
         self, scope: Scope, ids: Array, context: Context, caches: Caches
     ) -> tuple[Array, Caches]:
+        """The final states, and the caches with these tokens in them."""
         x, written, _ = self._run(scope, Carry(ids, caches), context, False)
         assert written
         return x, written
 
     def _context(self, scope: Scope, batch: Batch, keep_products: bool) -> Context:
         reach = batch.bounds.reach if batch.bounds else None
-        return replace(self._whole_rows(batch), is_tree=batch.copies is not None, reach=reach)
+        context = replace(self._whole_rows(batch), reach=reach, pictures=batch.pictures)
+        return replace(context, is_tree=batch.copies is not None)
 
     def _whole_rows(self, rows: Batch | EncoderInputs) -> Context:
         lengths = jnp.take_along_axis(rows.positions, rows.mask.last_query, axis=1) + 1
@@ -296,29 +324,37 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
 
     def _run(self, scope: Scope, start: Carry, context: Context, keep_products: bool) -> Carry:
         """`start` holds token ids."""
-        carry = self._through(self._scans, scope, start, context, keep_products)
-        return carry._replace(x=self._finish(carry.x, scope))
+        carry = self._through(self.periods(), scope, start, context, keep_products)
+        return carry._replace(x=self.finish(carry.x, scope))
 
     def _through(
-        self, periods: list[list[str]], scope: Scope, start: Carry, context: Context, keep: bool
+        self, periods: list[list[Block]], scope: Scope, start: Carry, context: Context, keep: bool
     ) -> Carry:
-        carry = start._replace(x=self._embed(scope, start.x, context))
-        static, span = self.hardware.static_loops, self.hardware.recurrent_span
-        context = replace(context, static_loops=static, recurrent_span=span)
-        if self.spec.per_layer:
-            scope = self._with_per_layer_inputs(scope, start.x, carry.x)
-        for names in periods:
-            period = [getattr(self, name) for name in names]
+        x, given, context = self.enter(scope, start.x, context)
+        carry, scope = start._replace(x=x), replace(scope, values={**scope.values, **given})
+        for period in periods:
             carry, lent = scans.scan_lending(period, carry, scope, context, keep)
             context = replace(context, lent={**context.lent, **lent})
         return carry
 
-    def _with_per_layer_inputs(self, scope: Scope, ids: Array, x: Array) -> Scope:
-        every, values = self.per_layer_embedding.forward(ids, x, scope), dict(scope.values)
-        for block in self.stacks():
-            assert block.per_layer
-            values[block.per_layer.layer_path.key] = scans.every(block.numbers, every)
-        return replace(scope, values=values)
+    def enter(self, scope: Scope, ids: Array, context: Context) -> tuple[Array, Values, Context]:
+        """What the blocks are given: the tokens' states, each stack's own inputs, and a context."""
+        static, span = self.hardware.static_loops, self.hardware.recurrent_span
+        context = replace(context, static_loops=static, recurrent_span=span)
+        if context.pictures:
+            assert self.tower
+            ids = sight.table_ids(self.tower, ids, context)
+            x = self._embed(scope, ids, context)
+            x, context = sight.with_pictures(self.tower, x, scope, context, self.hardware)
+        else:
+            x = self._embed(scope, ids, context)
+        given = {}
+        if self.spec.per_layer:
+            every = self.per_layer_embedding.forward(ids, x, scope)
+            for block in self.stacks():
+                assert block.per_layer
+                given[block.per_layer.layer_path.key] = scans.every(block.numbers, every)
+        return x, given, context
 
     def _embed(self, scope: Scope, ids: Array, context: Context) -> Array:
         x = self.token_embedding.forward(ids, scope)
@@ -329,7 +365,7 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
             x += self.position_embedding.forward(context.positions, scope)
         return scope.dropout(x, self.spec.embedding_dropout, "embedding")
 
-    def _finish(self, x: Array, scope: Scope) -> Array:
+    def finish(self, x: Array, scope: Scope) -> Array:
         x, scale = self.final_norm.forward(x, scope), self.spec.output_scale
         return x if scale == 1 else x * scale
 

@@ -1,6 +1,8 @@
 """T5's backbone: the decoder, with an encoder of the same blocks before it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -8,7 +10,7 @@ from jax import Array
 from kerasft.backbones import building, inputs
 from kerasft.backbones.backbone import Backbone
 from kerasft.data.batch import Batch, EncoderInputs
-from kerasft.modeling.blocks import Block, Caches, Carry
+from kerasft.modeling.blocks import Block, Carry
 from kerasft.modeling.distances import DistanceBias
 from kerasft.modeling.mixer import Context, Decoding, EncoderOutputs
 from kerasft.modeling.norm import Norm
@@ -51,47 +53,41 @@ class EncoderDecoder(Backbone):
     def _encode(self, scope: Scope, rows: EncoderInputs, keep: bool = False) -> EncoderOutputs:
         scope = scope.apart("encoder")
         context = replace(self._whole_rows(rows), bias=self.encoder_bias.forward(scope))
-        x = self._through(self._encoder_scans, scope, Carry(rows.token_ids), context, keep).x
+        periods = self.periods(self._encoder_scans)
+        x = self._through(periods, scope, Carry(rows.token_ids), context, keep).x
         states = self._last_norm(self.encoder_norm, x, scope)
         return EncoderOutputs(states, rows.padding_mask, rows.cross_mask)
 
     def _context(self, scope: Scope, batch: Batch, keep_products: bool) -> Context:
         assert batch.encoder
         encoder = self._encode(scope, batch.encoder, keep_products)
-        bias = self.decoder_bias.forward(scope)
-        return replace(self._whole_rows(batch), bias=bias, encoder=encoder)
+        return replace(self._whole_rows(batch), bias=self._decoder_bias(scope), encoder=encoder)
 
-    def read_prompts(
-        self, scope: Scope, ids: Array, mask: Array, room: int
-    ) -> tuple[Array, Caches]:
-        """The encoder reads them, and the decoder its start token."""
-        encoder = self._encode(scope, inputs.for_encoder(ids, mask, decoder_length=1))
-        context = self._at(scope, jnp.array(0), room, encoder)
-        start = jnp.full((len(ids), 1), self._start_id)
-        return self._decode(scope, start, context, self._new_caches(scope, context, room))
+    def _decoder_bias(self, scope: Scope) -> Array | None:
+        return self.decoder_bias.forward(scope)
 
-    def read_token(
-        self,
-        scope: Scope,
-        token: Array,
-        caches: Caches,
-        mask: Array,
-        room: int,
-        step: Array,
-        live: Array,
-    ) -> tuple[Array, Caches]:
-        context = self._at(scope, step + 1, room, EncoderOutputs(None, mask))
-        return self._decode(scope, token, context, caches)
+    def decoder_tokens(self, prompt: Sequence[int]) -> list[int]:
+        return [self._start_id]
 
-    def _at(self, scope: Scope, slot: Array, room: int, encoder: EncoderOutputs) -> Context:
-        ones = jnp.ones((len(encoder.padding_mask), 1), int)
-        decoding = Decoding(slot, (jnp.arange(room) <= slot)[None])
-        bias = self.decoder_bias.forward(scope)
-        return Context(
-            ones * slot, ones > 0, ones, (), decoding=decoding, bias=bias, encoder=encoder
-        )
+    def prompt_context(
+        self, scope: Scope, ids: Array, mask: Array, pictures: Any = None
+    ) -> tuple[Array, Context]:
+        """The encoder reads them. A pass of the decoder then caches their keys and values."""
+        rows = inputs.for_encoder(ids, mask, decoder_length=1)
+        encoder = self._encode(scope, rows._replace(senses=pictures))
+        zeros = jnp.zeros((len(ids), 1), int)
+        context = self.token_context(scope, mask, zeros, 1, mask.any(1))
+        return zeros + self._start_id, replace(context, encoder=encoder)
 
-    def _finish(self, x: Array, scope: Scope) -> Array:
+    def token_context(
+        self, scope: Scope, prompts: Array, slots: Array, capacity: int, is_busy: Array
+    ) -> Context:
+        ones, bias = jnp.ones_like(slots), self._decoder_bias(scope)
+        decoding = Decoding(slots, jnp.arange(capacity) <= slots[..., None])
+        encoder = EncoderOutputs(None, prompts)
+        return Context(slots, ones > 0, ones, (), decoding=decoding, bias=bias, encoder=encoder)
+
+    def finish(self, x: Array, scope: Scope) -> Array:
         return self._last_norm(self.final_norm, x, scope) * self._output_scale
 
     def _last_norm(self, norm: Norm, x: Array, scope: Scope) -> Array:

@@ -9,23 +9,29 @@ import keras
 
 from kerasft._internal.errors import OutOfMemoryError
 from kerasft._internal.notices import notify, warn
+from kerasft.backbones import sight, tower_adapters
 from kerasft.backbones.backbone import Backbone
 from kerasft.backbones.encoder_decoder import EncoderDecoder
+from kerasft.backbones.unified_io import UnifiedIO
 from kerasft.distribution import mesh
 from kerasft.distribution.rules import MeshShape
-from kerasft.families import family_of
+from kerasft.families import family_of, unified_io
+from kerasft.families.towers import Vision
 from kerasft.modeling.blocks import Block
+from kerasft.modeling.lora import Lora
+from kerasft.modeling.scope import Scope
+from kerasft.modeling.towers.tower import Tower
 from kerasft.ops import quantization
 from kerasft.ops.attention import choice
 from kerasft.planning import budget, hardware, machine, report, search
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.workload import Tensor, tensors_of
 
-_BACKBONES = {"CausalLM": Backbone, "Seq2SeqLM": EncoderDecoder}
+_BACKBONES = {"CausalLM": Backbone, "TextClassifier": Backbone, "Seq2SeqLM": EncoderDecoder}
 
 
 def backbone_class(config: Mapping[str, Any]) -> type[Backbone]:
-    return _BACKBONES[family_of(config).task]
+    return UnifiedIO if unified_io.describes(config) else _BACKBONES[family_of(config).task]
 
 
 def outline(
@@ -37,6 +43,21 @@ def outline(
     with (distribution := mesh.distribute(devices=jax.local_devices()[:1])).scope():
         jax.eval_shape(lambda: built.append(backbone_class(config)(*sizes)))
     return tensors_of(built[0].weights, distribution), tuple(built[0].stacks())
+
+
+def tower_outline(vision: Vision, lora: Lora | None) -> tuple[Tensor, ...]:
+    """A tower's weights, with its part of any adapter."""
+    spec, names, built = vision.spec, vision.family, list[Tower]()
+
+    def build() -> None:
+        built.append(sight.new_tower(spec, "float32"))
+        if lora:
+            tower_adapters.require_named(built[0], names, lora)
+            tower_adapters.enable(built[0], names, lora, 0, Scope({}, "float32", distribution))
+
+    with (distribution := mesh.distribute(devices=jax.local_devices()[:1])).scope():
+        jax.eval_shape(build)
+    return tensors_of(built[0].weights, distribution)
 
 
 def devices_in_use() -> Hardware:

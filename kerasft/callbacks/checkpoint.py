@@ -33,7 +33,9 @@ class Checkpoint(Managed):
         every_steps, every_minutes: When to save, besides when training ends or is stopped.
         keep: How many of the latest checkpoints to keep.
         monitor: Each new best value of this is saved too, and the best is kept. `None` for no best.
-        mode: `min` or `max`. By default an accuracy is best when highest, and all else when lowest.
+            By default it is what a `Validation` watches: `val_loss`, or under GRPO `val_reward`.
+        mode: `min` or `max`. By default a loss or an error is best when lowest, and an accuracy, a
+            reward or a margin when highest.
 
     Attributes:
         best: The path of the best checkpoint so far, for `from_preset`; or `None`.
@@ -49,7 +51,7 @@ class Checkpoint(Managed):
         every_steps: int | None = None,
         every_minutes: float | None = defaults.SAVE_MINUTES,
         keep: int = defaults.KEEP_CHECKPOINTS,
-        monitor: str | None = "val_loss",
+        monitor: str | None = "auto",
         mode: str | None = None,
     ) -> None:
         super().__init__()
@@ -59,10 +61,10 @@ class Checkpoint(Managed):
         if mode not in (None, "min", "max"):
             raise InputError(f'mode must be "min" or "max". Received: {mode!r}.')
         self.store = Store(checkpoints.location(folder), keep)
-        self._every_steps, self._every_minutes, self._monitor = every_steps, every_minutes, monitor
-        self._sign = -1 if mode == "max" or (not mode and "accuracy" in (monitor or "")) else 1
+        self._every_steps, self._every_minutes = every_steps, every_minutes
+        self._asked, self._mode = monitor, mode
         self._best: dict[str, Any] | None = None
-        # The callbacks' states, and the single numbers among the variables.
+        # The callbacks' states, and the metrics and single numbers among the variables.
         self._restored: tuple[callback_states.States, list[tuple[keras.Variable, Any]]] | None = (
             None
         )
@@ -91,6 +93,9 @@ class Checkpoint(Managed):
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         self._describe()
+        usual = self.run.watched if self._asked == "auto" else self.model.watched(self._asked)
+        self._monitor = self._asked and usual.name
+        self._sign = {"min": 1, "max": -1}.get(self._mode or "", usual.sign)
         self._best, self._restored, self._monitored, self._due = None, None, False, False
         log, mirror = self.run.metrics_log, self.run.mirror
         with self.store.opened(log, mirror, self._fixed, self._check) as saved:
@@ -101,7 +106,7 @@ class Checkpoint(Managed):
             if (backbone := self.model.backbone).check_memory:
                 budget.require_room_to_save(self._size() // backbone.hardware.hosts)
             self.store.catch_up(self.cursor.step)
-            self._saved_at = self.cursor.seconds
+            self._saved_at, self._last_saved = self.cursor.seconds, self.cursor.step
             yield
 
     def _require_room(self) -> None:
@@ -164,7 +169,9 @@ class Checkpoint(Managed):
             n: read(path, record, n, None) for n in record["tensors"] if callback_states.owns(n)
         }
         scalars = [
-            (v, hosts.fetch(v.value).copy()) for v in self._variables.values() if not v.shape
+            (v, hosts.fetch(v.value).copy())
+            for name, v in self._variables.items()
+            if not v.shape or name.startswith("metrics/")
         ]
         self._restored = callback_states.join(record["callbacks"], arrays), scalars
         cursor.step, cursor.tokens, cursor.seconds = (
@@ -227,14 +234,23 @@ class Checkpoint(Managed):
         cursor = self.cursor
         is_last = self.model.stop_training or cursor.step == cursor.last_step
         if self._improved(logs) or self._due or is_last:
-            plain, arrays = callback_states.split(callback_states.collect(self.run))
-            record = self._fixed | {"best": self._best, "callbacks": plain}
-            record |= {"step": cursor.step, "tokens": cursor.tokens, "seconds": cursor.seconds}
-            tensors = {name: variable.value for name, variable in self._variables.items()}
-            self._saved_at = cursor.seconds
-            self.store.save(record, tensors | arrays, self._files, is_last)
-            if is_last:
-                cursor.saved_step = cursor.step
+            self._save(is_last)
+
+    def save_now(self) -> None:
+        if (step := self.cursor.step) != self._last_saved:
+            self._save(is_last=True)
+        notify(f"Step {step:,} is saved. The same command or fit call goes on from there.")
+
+    def _save(self, is_last: bool) -> None:
+        cursor = self.cursor
+        plain, arrays = callback_states.split(callback_states.collect(self.run))
+        record = self._fixed | {"best": self._best, "callbacks": plain}
+        record |= {"step": cursor.step, "tokens": cursor.tokens, "seconds": cursor.seconds}
+        tensors = {name: variable.value for name, variable in self._variables.items()}
+        self._saved_at, self._last_saved = cursor.seconds, cursor.step
+        self.store.save(record, tensors | arrays, self._files, is_last)
+        if is_last:
+            cursor.saved_step = cursor.step
 
     def _improved(self, logs: dict[str, Any]) -> bool:
         self._monitored |= self._monitor in logs
@@ -251,7 +267,7 @@ class Checkpoint(Managed):
         return {"name": self._monitor, "sign": self._sign, "held_out": held_out}
 
     def on_train_end(self, logs: Any = None) -> None:
-        if logs and not self._monitored and self._monitor not in (None, "val_loss"):
+        if logs and not self._monitored and self._asked not in (None, "auto", "val_loss"):
             warn(f"No best checkpoint is kept: {self._monitor} is not among {', '.join(logs)}.")
 
     def seconds_to_save(self) -> float:

@@ -42,5 +42,8 @@ class Divergence(Managed):
             )
 
     def _is_ruined(self) -> bool:
-        loss = self.model.evaluate(self.cursor.data, steps=1, verbose=0, return_dict=True)["loss"]
+        assert self.cursor.data
+        loss = self.model.evaluate(self.cursor.data.sample(), steps=1, verbose=0, return_dict=True)[
+            "loss"
+        ]
         return not math.isfinite(loss)

@@ -8,11 +8,10 @@ from kerasft._internal import files
 from kerasft._internal.errors import InputError
 from kerasft._internal.notices import notify
 from kerasft.data.sources.locating import is_remote
+from kerasft.data.streaming.stream import Stream
 from kerasft.distribution import hosts
 from kerasft.formats import publishing
-from kerasft.modeling.heads import LanguageModelHead
 from kerasft.reports.card import write_card
-from kerasft.saving.export import Exporter
 from kerasft.training import description
 from kerasft.training.run import Managed, Run
 
@@ -55,9 +54,9 @@ class Export(Managed):
 
 
 def require_exportable(callback: Managed) -> None:
-    if not isinstance(callback.model.head, LanguageModelHead):
+    if not hasattr(callback.model, "exporter"):
         raise InputError(
-            f"{type(callback).__name__} writes a language model, and would lose this one's head. "
+            f"{type(callback).__name__} writes for transformers, and would lose this one's head. "
             "Use a Checkpoint, or model.save."
         )
 
@@ -75,13 +74,16 @@ def write(callback: Managed, folder: Path) -> None:
     if cursor.data:
         sources = cursor.data.corpus.names
         names = " + ".join(name if is_remote(name) else "local data" for name in sources)
-        facts |= {"data": names, "examples": len(cursor.data.unmixed)}
+        is_whole = not isinstance(cursor.data, Stream)
+        facts |= {"data": names, "examples": len(cursor.data.unmixed) if is_whole else "streamed"}
         described = description.of_run(model, cursor.data)
         run = publishing.without_paths(described).items()
         facts |= {k: v for k, v in run if not k.startswith(_LEFT_OUT) and v not in (None, False)}
     if losses := callback.run.held_out_losses():
-        facts["held-out loss"] = {when: round(loss, 4) for when, loss in losses.items()}
+        name = callback.run.watched.name.removeprefix("val_")
+        facts[f"held-out {name}"] = {when: round(value, 4) for when, value in losses.items()}
     with hosts.new_folder(folder) as draft:
-        exporter = Exporter(model.backbone, model.origin, model.tokenizer, model.references.trained)
-        exporter.result(draft, folder)
-        write_card(draft, source, _method(callback), facts, model.backbone.family.task)
+        model.exporter().result(draft, folder)
+        sees_pictures = bool(model.tokenizer and model.tokenizer.sees_pictures)
+        task = model.backbone.family.task
+        write_card(draft, source, _method(callback), facts, task, sees_pictures)

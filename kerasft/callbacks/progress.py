@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import datetime
+import html
 import math
 import sys
 import time
@@ -12,7 +13,9 @@ from typing import Any
 import rich.console
 import rich.progress
 
+from kerasft._internal.notices import inert
 from kerasft.callbacks.logger import Line, Logger
+from kerasft.reports.history import BOOKKEEPING
 from kerasft.training.run import Run
 
 _SECONDS_BETWEEN_LINES = 10
@@ -28,7 +31,7 @@ class _Console(rich.console.Console):
 
 
 class Progress(Logger):
-    """Shows the whole run's steps, loss, tokens a second and time left, in place of Keras's bar.
+    """Shows the whole run's steps, speed, time left and metrics, in place of Keras's bar.
 
     In a notebook it redraws one line. It needs no widgets. For a model that is not kerasft's, it
     counts no tokens; give that model's `fit` `verbose=0`.
@@ -56,7 +59,10 @@ class Progress(Logger):
 
         def content(text: str) -> dict[str, str]:
             bar = f'<progress value="{self.cursor.step}" max="{self.cursor.last_step or 0}">'
-            return {"text/plain": text, "text/html": f"{bar}</progress> <code>{text}</code>"}
+            return {
+                "text/plain": text,
+                "text/html": f"{bar}</progress> <code>{html.escape(text)}</code>",
+            }
 
         handle = display(content(_WAITING), raw=True, display_id=True)
         return lambda text: handle.update(content(text), raw=True)
@@ -77,13 +83,13 @@ class Progress(Logger):
         cursor, now, text = self.cursor, time.monotonic(), self._describe(line)
         is_last = cursor.step == cursor.last_step or self.model.stop_training
         gap = _SECONDS_BETWEEN_REDRAWS if self._redraw else _SECONDS_BETWEEN_LINES
-        due, validated = is_last or now - self._shown_at >= gap, "val_loss" in line
+        due, validated = is_last or now - self._shown_at >= gap, _metrics(line, True)
         if due:
             self._shown_at = now
         if due and self._redraw:
             self._redraw(text)
         if validated:
-            text += f"  held-out loss {_loss(line['val_loss'])}"
+            text += f"  held-out {validated}"
         if validated or (due and not self._redraw) or (is_last and not _in_notebook()):
             self._console.print(text, soft_wrap=True)
 
@@ -98,7 +104,15 @@ class Progress(Logger):
             if last:
                 left = round((last - step) * seconds / len(self._recent))
                 parts.append(f"{datetime.timedelta(0, left)} left")
-        return "  ".join(parts)
+        return "  ".join(filter(None, [*parts, _metrics(line, False)]))
+
+
+def _metrics(line: Line, held_out: bool) -> str:
+    """All that was logged of the held-out data; or else of the step, but for its loss."""
+    own = (name for name in line if name.startswith("val_") == held_out)
+    names = sorted((n for n in own if n not in BOOKKEEPING), key=lambda name: name != "val_loss")
+    shown = (f"{name.removeprefix('val_')} {_loss(line[name])}" for name in names if name != "loss")
+    return inert("  ".join(shown))
 
 
 def _loss(value: float | None) -> str:

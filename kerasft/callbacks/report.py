@@ -18,6 +18,7 @@ class Report(Guarded):
     """Writes `<folder>/report.html`: one page with the curves, the settings and the data's summary.
 
     It needs a `MetricsLog` beside it. With `SampleReplies`, it shows the replies before and after.
+    It has GRPO's best and worst completions, and a classifier's confusion matrix.
 
     Example:
         log, report = kerasft.callbacks.MetricsLog(folder), kerasft.callbacks.Report(folder)
@@ -47,9 +48,12 @@ class Report(Guarded):
         settings = read_settings(self._folder) or (
             source and description.of_run(self.model, source)
         )
-        if (before := self.run.held_out_losses().get("before")) is not None:
-            lines.insert(0, {"step": 0, "val_loss": before})
+        before = self.run.held_out_before()
+        if any(value is not None for value in before.values()):
+            lines.insert(0, {"step": 0, **before})
         history = History(self._folder.name, settings or {}, lines)
-        page = pages.report(history, cursor.last_step, cursor.data, *self.run.samples())
+        page = pages.report(
+            history, cursor.last_step, cursor.data, self.run.table(), *self.run.samples()
+        )
         self._folder.mkdir(parents=True, exist_ok=True)
         files.write_text(self._folder / "report.html", page)

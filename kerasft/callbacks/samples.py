@@ -8,6 +8,8 @@ from kerasft._internal.errors import InputError, require_at_least
 from kerasft._internal.notices import inert, notify
 from kerasft.callbacks.logger import Guarded
 from kerasft.generation.prompts import Prompt, read_prompts
+from kerasft.generation.sampling import Stops
+from kerasft.saving import towers
 from kerasft.training.run import Run, Samples
 
 # How much of a text the console shows. The report has all of it.
@@ -43,17 +45,24 @@ class SampleReplies(Guarded):
         require_at_least("max_new_tokens", max_new_tokens, 1)
         self._given, self._every, self._limit = prompts, every_steps, max_new_tokens
         self._answers = [expected] if isinstance(expected, str) else expected
+        self._read: list[Prompt] = []
         self.prompts: list[str] = []
         self.expected: list[str] = []
         self.replies: dict[int, list[str]] = {}
 
     def join(self, run: Run) -> None:
-        run.samples = lambda: Samples(self.prompts, self.expected, self.replies)
+        model = self.model
+        self._read, _ = read_prompts(self._given, model.tokenizer, model.backbone.spec)
+        if any(prompt.pictures for prompt in self._read):
+            towers.load(model.backbone, model.origin)
+        run.samples = lambda: Samples(
+            self.prompts, self.expected, self.replies, [each.pictures for each in self._read]
+        )
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         tokenizer, spec = self.model.tokenizer, self.model.backbone.spec
-        read, _ = read_prompts(self._given, tokenizer, spec)
+        read = self._read
         if not read or tokenizer is None:
             raise InputError("SampleReplies needs prompts, and a model with a tokenizer.")
         answers = [None] * len(read) if self._answers is None else self._answers
@@ -66,7 +75,7 @@ class SampleReplies(Guarded):
         for prompt in read:
             prompt.limit(spec, self._limit, None)
         self.prompts, self.replies = [tokenizer.decode(prompt.ids) for prompt in read], {}
-        ends = tokenizer.end_ids()
+        ends = Stops(tokenizer.end_ids())
         self.expected = [
             str(prompt.reply(answer, ends) if answer and isinstance(answer, list) else answer or "")
             for prompt, answer in zip(self._read, answers, strict=True)

@@ -7,25 +7,33 @@ from collections.abc import Sequence
 from kerasft._internal.errors import DivergedError, InputError, explained
 from kerasft.cli import (
     chat,
+    classify,
     compare,
     demo,
+    distill,
     dpo,
     env,
     evaluate,
     export,
     generate,
+    grpo,
     inspect,
     parsing,
     plan,
+    predict,
     pretrain,
+    reward,
     sft,
 )
 from kerasft.recipes import launch, terminal
 
-_MODULES = (sft, dpo, pretrain, inspect, plan, evaluate, generate, chat, export, compare, env, demo)
+_MODULES = (
+    *(sft, dpo, grpo, distill, classify, reward, pretrain, inspect, plan, evaluate, predict),
+    *(generate, chat, export, compare, env, demo),
+)
 COMMANDS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 # These end when their reader does. The others have work to finish, or a status to give.
-_ONLY_PRINT = ("inspect", "chat")
+_ONLY_PRINT = ("inspect", "chat", "predict")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """Talk with a model, which streams its replies. Greedy unless --temperature is given.
 
 Each line of standard input is a turn, and /help lists the commands. It runs on one host only.
+Pictures go with the first turn. A Unified-IO 2 has no history, and gets them with each.
 """
 
 import re
@@ -14,7 +15,7 @@ from kerasft.cli.parsing import OWN
 from kerasft.recipes.values import Prompt, setting
 
 if TYPE_CHECKING:
-    from kerasft.generation.conversation import Turn
+    from kerasft.generation.conversation import Conversation, Turn
 
 _COMMANDS = ("/clear", "/exit", "/help")
 _HELP = "/clear forgets the history, /exit or Ctrl-D leaves, and Ctrl-C stops a reply."
@@ -51,26 +52,36 @@ class _Chat:
     def __init__(self, arguments: Arguments) -> None:
         self._arguments, self.is_interactive = arguments, keyboard.is_interactive()
         replying.require_utf8("--system", arguments.system or "")
-        setup = replying.Setup(arguments)
+        self._setup = setup = replying.Setup(arguments)
         from kerasft.distribution import hosts
         from kerasft.generation.conversation import Conversation
+        from kerasft.generation.generator import Memory
 
         if hosts.several():  # A TPU pod's hosts join with no flag.
             raise InputError(_ONE_HOST)
-        self._conversation = Conversation(
-            setup.tokenizer,
-            setup.preset.spec,
-            arguments.system,
-            arguments.max_new_tokens,
-            arguments.chat_template_kwargs,
-        )
+        self._conversation: Conversation | None = None
+        if not setup.has_senses:
+            self._conversation = Conversation(
+                setup.tokenizer,
+                setup.preset.spec,
+                arguments.system,
+                arguments.max_new_tokens,
+                arguments.chat_template_kwargs,
+            )
+        elif arguments.system is not None:
+            raise InputError("Unified-IO 2 has no system prompt. Drop --system.")
+        setup.check("Hi")
+        # Whether the history has the turn with the pictures.
+        self._has_begun = False
         self._model, self._sampling = setup.load_model(), setup.sampling
-        self._was_stopped = False
+        self._memory, self._was_stopped = Memory(), False
 
     def take(self, line: str) -> None:
         word = line.rstrip()
         if word == "/clear":
-            self._conversation.clear()
+            if self._conversation:
+                self._conversation.clear()
+            self._has_begun = False
             notify("The history is cleared.")
         elif word == "/help":
             notify(_HELP)
@@ -79,12 +90,17 @@ class _Chat:
             raise InputError(f"{word} is not a command.{hint} To send it, put a space before it.")
         elif word:
             replying.require_utf8("This message", line)
-            self._answer(line)
+            if self._conversation:
+                self._answer(self._conversation, line)
+            else:
+                self._setup.show(line, *self._setup.replies(self._model, [line]))
 
-    def _answer(self, text: str) -> None:
+    def _answer(self, conversation: "Conversation", text: str) -> None:
+        content = text if self._has_begun else self._setup.media.content(text)
         with keyboard.noting_interrupts() as interrupts:
-            turn = self._conversation.ask(text)
-            stream, reply = self._model._stream(turn.prompt, turn.limit, self._sampling), ""
+            turn = conversation.ask(content)
+            ending, reply = self._arguments.stop_strings or (), ""
+            stream = self._model._stream(*turn, self._sampling, ending, self._memory)
             for piece in stream:
                 if interrupts:
                     break
@@ -93,11 +109,12 @@ class _Chat:
                     print(replying.printable(piece), end="", flush=True)
             print(replying.as_json(text, reply) if self._arguments.json else "", flush=True)
             if reply or not interrupts:
-                self._conversation.add(text, reply)
+                conversation.add(content, reply)
+                self._has_begun = True
         if interrupts:
             self._report_stop(reply)
         elif stream.is_cut:
-            self._report_cut(turn)
+            self._report_cut(turn, conversation.context)
         self._was_stopped = bool(interrupts)
 
     def _report_stop(self, reply: str) -> None:
@@ -108,8 +125,8 @@ class _Chat:
         more = "" if self.is_interactive else " Ctrl-C in the next reply too ends the chat."
         notify(f"Stopped. The history {kept}.{more}")
 
-    def _report_cut(self, turn: "Turn") -> None:
+    def _report_cut(self, turn: "Turn", context: int | None) -> None:
         cause = "Raise --max-new-tokens for longer ones."
         if turn.limit < self._arguments.max_new_tokens:
-            cause = f"The model's context of {self._conversation.context:,} is full."
+            cause = f"The model's context of {context:,} is full."
         warn(f"The reply was cut at {count(turn.limit, 'token')}. {cause}")

@@ -29,9 +29,9 @@ def run(arguments: Arguments) -> None:
         differing = history.differing(runs)
         for index, each in enumerate(runs):
             settings = {name: values[index] for name, values in differing.items()}
-            print(
-                json.dumps({"run": each.name, "settings": settings, **each.results()}, default=str)
-            )
+            line = {"run": each.name, "settings": settings, **each.results()}
+            line |= {"scores": each.task_scores()} if each.evaluations else {}
+            print(json.dumps(line, default=str))
     else:
         settings, results = pages.comparison_rows(runs)
         rows = [["", *arguments.runs], *([k, *v] for k, v in (settings | results).items())]

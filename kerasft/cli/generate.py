@@ -18,6 +18,10 @@ class Arguments(replying.Arguments):
 def run(arguments: Arguments) -> None:
     if arguments.prompts.count("-") > 1:
         raise InputError("Standard input is one prompt, and can be read once. Give one -.")
+    if arguments.output and len(arguments.prompts) > 1:
+        raise InputError(
+            f"--output holds one reply. Give one prompt, not {len(arguments.prompts)}."
+        )
     setup = replying.Setup(arguments)
     prompts = [_piped() if prompt == "-" else prompt for prompt in arguments.prompts]
     from kerasft.distribution import hosts
@@ -25,11 +29,10 @@ def run(arguments: Arguments) -> None:
     hosts.require_same({"the prompts": prompts})
     for prompt in prompts:
         replying.require_utf8("A prompt", prompt)
-    model, limit = setup.load_model(), arguments.max_new_tokens
-    options = {"chat_template_kwargs": arguments.chat_template_kwargs, **vars(setup.sampling)}
-    replies = model.generate(prompts, max_new_tokens=limit, **options)
+    setup.check(prompts[0])
+    replies = setup.replies(setup.load_model(), prompts)
     for prompt, reply in zip(prompts, replies, strict=True):
-        print(replying.as_json(prompt, reply) if arguments.json else replying.printable(reply))
+        setup.show(prompt, reply)
 
 
 def _piped() -> str:

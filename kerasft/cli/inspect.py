@@ -26,6 +26,7 @@ class Arguments(parsing.Arguments):
     takes = (
         *("model", "base_model", "data", *READING, *HOLDING_OUT, "data_weights", "add_tokens"),
         *("from_scratch", "tokenizer", "shuffle", "seed", "gradient_accumulation_steps"),
+        "streaming",
     )
     takes_config = True
     examples: int = setting(OWN, Whole, "N", "how many to show of each source", 3)
@@ -36,7 +37,8 @@ def run(arguments: Arguments) -> None:
     settings = arguments.settings()
     from rich.console import Console
 
-    from kerasft.data import loading, statistics
+    from kerasft.cli import pictures
+    from kerasft.data import corpora, statistics
     from kerasft.recipes import preparation
 
     if arguments.json:  # It lists all of --data.
@@ -46,7 +48,7 @@ def run(arguments: Arguments) -> None:
     tokenizer, sides = preset.require_tokenizer(), [side for side in (data, held_out) if side]
     read = sides[:1] if settings.eval_fraction else sides
     for findings in (each for side in read for each in side.corpus.findings):
-        for fault in findings.faults[loading.BAD_ROWS_SHOWN :]:
+        for fault in findings.faults[corpora.BAD_ROWS_SHOWN :]:
             notify(f"Skipped {fault}")
     if arguments.json:
         notify(data.summary())
@@ -66,6 +68,8 @@ def run(arguments: Arguments) -> None:
                 console.print(
                     f"Example {number}{where}{role and f', {role}'}: {size}", style="bold"
                 )
+                for picture in pictures.describe(part, console.color_system is not None):
+                    console.print(picture)
                 console.print(_shown(part, tokenizer), "", sep="\n")
     for side in sides:
         print(side.summary(), *statistics.describe(side), sep="\n  ")
@@ -81,7 +85,11 @@ def _sides(example: "Tokens", tokenizer: "Tokenizer") -> dict[str, "Tokens"]:
 
 
 def _as_json(example: "Tokens") -> dict[str, object]:
-    return {"token_ids": example.ids.tolist(), "trained": example.trained.astype(int).tolist()}
+    from kerasft.data.pictures import views
+
+    found = {"token_ids": views.as_tokens(example.ids), "trained": [*map(int, example.trained)]}
+    names = [picture.name for picture in views.pictures_in(example.ids)]
+    return {**found, **({"pictures": names} if names else {})}
 
 
 def _shown(example: "Tokens", tokenizer: "Tokenizer") -> "Text":

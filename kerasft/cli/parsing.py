@@ -19,7 +19,7 @@ from kerasft.recipes.values import Prompt, Setting, Switch, Text, settings_of
 
 READING = (
     *("split", "columns", "encoding", "header", "chat_template", "skip_bad_rows"),
-    *("max_length", "packing", "batch_size"),
+    *("image_processor", "max_length", "packing", "batch_size"),
 )
 RUNNING = ("base_model", "tokenizer", "dtype", *QUANTIZING, "mesh", "check_memory", *HOSTS)
 # The groups of a command's own flags, and of its positional arguments.
@@ -134,14 +134,15 @@ def _parameter(setting: Setting, group: cyclopts.Group) -> inspect.Parameter:
     shown = ("off", "on")[default] if isinstance(default, bool) else default
     has_default = default not in (None, "") and not (is_switch and setting.group == OWN)
     is_positional = setting.group == POSITIONAL
+    takes_several = is_list and not (is_positional or setting.wanted.is_repeated)
     about = cyclopts.Parameter(
         help=setting.help + f" (default: {shown})" * has_default,
         group=group,
         metavar=setting.metavar or None,
         negative=spellings(setting)[1:],
-        consume_multiple=1 if is_list and not is_positional else None,
+        consume_multiple=1 if takes_several else None,
         allow_repeating=True,
-        converter=_last_given if is_list and not is_positional else None,
+        converter=_last_given if takes_several else None,
         # A prompt may begin with a dash.
         allow_leading_hyphen=is_positional or setting.type is Prompt,
         json_list=False,

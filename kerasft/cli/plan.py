@@ -2,13 +2,15 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from kerasft._internal import disk, files
 from kerasft._internal.notices import count, notify, row_lengths
 from kerasft.cli import parsing
 from kerasft.cli.parsing import OWN
+from kerasft.recipes.choosing import command_for
 from kerasft.recipes.settings import FIELDS, HOSTS
 from kerasft.recipes.values import Switch, Text, setting
 
@@ -17,6 +19,12 @@ from kerasft.recipes.values import Switch, Text, setting
 class Arguments(parsing.Arguments):
     takes = FIELDS.keys() - set(HOSTS)
     optional, takes_config = ("data", "output_dir"), True
+    command: str | None = setting(
+        OWN,
+        Literal["sft", "pretrain", "dpo", "grpo", "distill", "classify", "reward"],
+        "NAME",
+        "the command to plan, such as classify (default: the one that has these flags)",
+    )
     json: bool = setting(OWN, Switch, "", "print one JSON object", False)
     compile: bool = setting(
         OWN, Switch, "", "ask the GPU's compiler too; needs the cuda extra, but no GPU", False
@@ -26,9 +34,13 @@ class Arguments(parsing.Arguments):
 
 def run(arguments: Arguments) -> None:
     settings = arguments.settings()
+    settings = replace(
+        settings, command=arguments.command or command_for(settings, arguments.config)
+    )
     from kerasft.data import defaults
+    from kerasft.data.layouts import COMPARED
     from kerasft.planning import hardware
-    from kerasft.recipes import launch, preparation, training
+    from kerasft.recipes import jobs, launch, preparation, training
 
     target = None
     if settings.hardware or settings.devices or settings.device_memory:
@@ -37,15 +49,21 @@ def run(arguments: Arguments) -> None:
     preset = preparation.open_preset(settings)
     settings = preparation.for_training(settings, preset)
     steps: tuple[int | None, int | None] = settings.max_steps, None
-    if settings.data:
-        data, _ = preparation.load_data(settings, preset)
+    data = preparation.load_data(settings, preset)[0] if settings.data else None
+    if data and settings.command == "sft" and data.corpus.kind in COMPARED:
+        settings = replace(settings, command="dpo")
+    settings = preparation.resolved(settings, preset, [data] if data else [])
+    if data:
         notify(data.summary())
         shape, encoder_length = data.shape, data.encoder_length
         steps = training.length_of(settings, data)[1], len(data)
+        if settings.streaming:
+            total = steps[0] if settings.max_steps or settings.max_tokens else None
+            steps = total, total
     else:
         length = settings.max_length or min(defaults.LONGEST_ROW, preset.spec.context_length)
         preset.spec.require_length(length)
-        length *= 2 if settings.loss_type else 1  # A row holds both sides.
+        length *= 1 + jobs.of(settings).compares  # A row holds both sides.
         shape = (
             settings.batch_size or defaults.LARGEST_BATCH,
             settings.gradient_accumulation_steps,
@@ -53,13 +71,13 @@ def run(arguments: Arguments) -> None:
         )
         encoder_length = length * (len(preset.spec.input_prefixes) - 1)
     launch.start(settings)
-    from kerasft.planning import advice, budget, report, search
+    from kerasft.planning import advice, budget, memory, report, search
     from kerasft.recipes import compiling, space
     from kerasft.recipes import plan as planning
 
     is_here = target is None
     target = target or planning.here(settings)
-    work = planning.work_for(settings, preset, target, shape, encoder_length)
+    work = planning.work_for(settings, preset, target, shape, encoder_length, data)
     plan = search.choose(work, target)
     remedies = [] if plan.fits else advice.remedies(work, target)
     needs = space.for_training(settings, preset, work, *steps)
@@ -80,8 +98,12 @@ def run(arguments: Arguments) -> None:
         return
     total, trained = (sum(t.size for t in work.tensors if t.trains >= n) for n in (0, 1))
     print(f"{settings.model}: {trained:,} of {total:,} parameters train, in {work.compute_dtype}.")
-    lengths = row_lengths((encoder_length, shape[2]))
-    print(f"A step has {count(shape[0] * shape[1], 'row')} of {lengths} tokens, on {target}.")
+    lengths = row_lengths((encoder_length, work.length))
+    rows = "up to " * bool(work.generated) + count(work.batch_size * work.accumulation_steps, "row")
+    print(f"A step has {rows} of {lengths} tokens, on {target}.")
+    if work.generated:
+        at_once = min(memory.replies_at_once(work, plan.split.mesh, target)[0], work.generated[0])
+        print(f"It first writes {count(work.generated[0], 'completion')}, {at_once:,} at a time.")
     print(f"Settings: {report.settings(plan)}.\n{report.memory(plan)}")
     if compiled:
         print(f"The compiler's own figure is {report.size(compiled)} per device.")

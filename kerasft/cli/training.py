@@ -1,6 +1,7 @@
-"""What `sft`, `dpo` and `pretrain` share."""
+"""What the training commands share."""
 
 import time
+from dataclasses import replace
 from typing import ClassVar
 
 from kerasft._internal.errors import InputError
@@ -18,16 +19,21 @@ class Arguments(parsing.Arguments):
 
 
 def run(arguments: Arguments) -> int:
-    began, settings, command = time.monotonic(), arguments.settings(), arguments.command
+    began, command = time.monotonic(), arguments.command
+    settings = replace(arguments.settings(), command=command)
     stored = read_config(arguments.config, arguments.given)
-    if foreign := [name for name in FOREIGN[command] if stored.get(name)]:
+    if foreign := [
+        name
+        for name in FOREIGN[command]
+        if stored.get(name) not in (None, False, FIELDS[name].default)
+    ]:
         raise InputError(
             f"{arguments.config} sets {foreign[0]}, which `kerasft {command}` does not have. "
             "Remove it, or use the command that has it."
         )
     from kerasft.recipes.training import Run
 
-    with Run(settings, began, command) as training:
+    with Run(settings, began) as training:
         if training.finished:
             length = "--max-tokens" if settings.max_tokens else "--epochs or --max-steps"
             length = "--early-stopping-patience" if training.outcome.stopped_early else length

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kerasft.ops.bounds import Bounds
 from kerasft.ops.mask import Mask
 
@@ -19,6 +21,8 @@ class EncoderInputs(NamedTuple):
     padding_mask: Array
     # Which of the decoder's positions see each of these.
     cross_mask: Mask
+    # Unified-IO 2's pictures and sound, as `unified_io.senses.Senses`.
+    senses: Any = None
 
 
 class Comparisons(NamedTuple):
@@ -38,6 +42,57 @@ class Comparisons(NamedTuple):
     references: tuple[Array, Array] | None = None
 
 
+class Rewarded(NamedTuple):
+    """For the model's own completions. Each array has a value at the positions with a target."""
+
+    # The completion's number within its row.
+    slots: Array
+    advantages: Array
+    # Each token's share of the loss, times the step's tokens; and how many of those it stands for.
+    weights: Array
+    counts: Array
+    # The target's log-probability as it was drawn, and under the reference, where those are needed.
+    old: Array = None
+    reference: Array = None
+
+
+class Cells(NamedTuple):
+    """Each is `[rows, strips * cells]`: for a cell, its place in its view, and that view's size."""
+
+    y: Array
+    x: Array
+    height: Array
+    width: Array
+    # Where the view stops in its strip.
+    stop: Array
+
+
+class Pictures(NamedTuple):
+    """A row's views are in strips of one length. The tower makes a token of each of their cells."""
+
+    # `[rows, strips * cells * 3 * side * side]`, with each cell's channels first.
+    pixels: Array
+    cells: Cells
+    # `[rows, strips]`.
+    is_filled: Array
+    # For each token: its cell's number in the row, from 1, or 0 for text; how many of its view's
+    # come before it; and what its position gains along time, height and width, if it has all three.
+    sources: Array
+    earlier: Array
+    shifts: tuple[Array, ...]
+
+
+class PictureSizes(NamedTuple):
+    """What a plan needs to know of some data's pictures."""
+
+    # The most tokens in one view, which is 0 without pictures; and a row's cells for each token.
+    largest_view: int = 0
+    share: float = 0
+
+
+NO_PICTURES = PictureSizes()
+
+
 class Batch(NamedTuple):
     """Rows of examples, end to end. Arrays are `[rows, length]`, and zero in the padding.
 
@@ -51,7 +106,7 @@ class Batch(NamedTuple):
         comparisons: For preferences: tokens' `slots` and `is_second`, and each slot's `labels`.
 
     Example:
-        last_tokens = batch.padding_mask & (batch.mask.last_query == np.arange(length))
+        trained_tokens = batch.target_weights.sum()
     """
 
     token_ids: Array
@@ -67,6 +122,10 @@ class Batch(NamedTuple):
     encoder: EncoderInputs | None = None
     comparisons: Comparisons | None = None
     bounds: Bounds | None = None
+    rewarded: Rewarded | None = None
+    # At each example's last token: its classes, and then -1; or its numbers.
+    labels: tuple[Array, ...] | None = None
+    pictures: Pictures | None = None
 
     def map(self, function: Callable[[Array], Array]) -> "Batch":
         """Applies a function to every array."""
@@ -82,6 +141,17 @@ class Batch(NamedTuple):
     @property
     def encoder_length(self) -> int:
         return int(self.encoder.token_ids.shape[-1]) if self.encoder else 0
+
+    @property
+    def picture_sizes(self) -> PictureSizes:
+        if not self.pictures:
+            return NO_PICTURES
+        cells, strips = self.pictures.cells.y.shape[-1], self.pictures.is_filled.shape[-1]
+        return PictureSizes(cells // strips, cells / self.token_ids.shape[-1])
+
+    def is_last(self) -> Array:
+        """True at each sequence's last token."""
+        return self.padding_mask & (self.mask.last_query == np.arange(self.token_ids.shape[-1]))
 
     def count_tokens(self) -> Array:
         """The examples' own, whether or not they are shared."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kerasft._internal.errors import InputError
-from kerasft.data.batch import Batch
+from kerasft.data.batch import NO_PICTURES, Batch
 from kerasft.data.rows import build_batch
 from kerasft.data.store import Tokens
 
@@ -36,6 +36,7 @@ class BatchSource:
     shape: tuple[int, int, int]
     # The length of the encoder's longest rows, if there is an encoder.
     encoder_length = 0
+    pictures = NO_PICTURES
 
     def __len__(self) -> int:
         raise NotImplementedError

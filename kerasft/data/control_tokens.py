@@ -118,11 +118,11 @@ def _each_text(chat: Chat, change: Callable[[str, bool], str]) -> Chat:
         return change(value, False) if isinstance(value, str) else value
 
     def turn(message: Message) -> Message:
-        role, content, trained, reasoning, calls, labels = message
+        role, content, trained, reasoning, calls, labels, pictures = message
         content = change(content, role == "assistant")
         if reasoning or calls or labels:
             reasoning, labels = change(reasoning, True), inside(labels)
             calls = tuple(Call(*map(inside, call)) for call in calls)
-        return Message(role, content, trained, reasoning, calls, labels)
+        return Message(role, content, trained, reasoning, calls, labels, pictures)
 
     return Chat(tuple(map(turn, chat.messages)), inside(chat.tools), inside(chat.variables))

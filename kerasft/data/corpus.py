@@ -1,7 +1,7 @@
 """The tokenized rows of one or several sources, before they are fitted to a length."""
 
 import datetime
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -9,15 +9,21 @@ import numpy as np
 from kerasft._internal.errors import InputError
 from kerasft._internal.notices import count
 from kerasft.data import fitting
+from kerasft.data.batch import NO_PICTURES, PictureSizes
+from kerasft.data.examples import Example
+from kerasft.data.findings import Findings
 from kerasft.data.framing import Framing
-from kerasft.data.layouts import Kind
-from kerasft.data.reading import Findings
+from kerasft.data.layouts import COMPARED, Kind
 from kerasft.data.selection import Selection
+from kerasft.data.sources.base import Row
 
+_SPARE_CELLS = 1.25
 _NAMES = {
     "demos": "examples to imitate",
     "pairs": "chosen and rejected replies",
     "labels": "replies that are labelled true or false",
+    "prompts": "prompts, from kerasft.load_prompts",
+    "classes": "labelled texts, from kerasft.load_labelled",
 }
 ONE_SIDE = "--columns prompt=prompt,completion=chosen, or messages=chosen if that holds its prompt"
 _FIXES = {
@@ -27,6 +33,8 @@ _FIXES = {
     f"{ONE_SIDE}.",
     "labels": "Use `kerasft dpo --loss-type kto` or kerasft.losses.KTO(); or ignore the labels, as "
     "in --columns prompt=prompt,completion=completion.",
+    "prompts": "Use kerasft.losses.GRPO or Distillation, or load replies too with load_dataset.",
+    "classes": "Use a kerasft.TextClassifier, with its default loss.",
 }
 
 
@@ -44,6 +52,10 @@ class Corpus:
     is_held_out: bool = False
     # How many examples were left out because they are in the training data.
     also_trained: int = 0
+    # From a source's number to its rows that could be used, each with its example.
+    read_again: Callable[[int], Iterable[tuple[Row, Example]]] = field(
+        default=lambda number: (), repr=False
+    )
 
     @property
     def name(self) -> str:
@@ -68,6 +80,14 @@ class Corpus:
             "takes a larger one."
         )
 
+    def picture_sizes(self) -> PictureSizes:
+        """A step's fullest row has more than the mean, and then is rounded up."""
+        if not (largest := max(each.largest_view for each in self.findings)):
+            return NO_PICTURES
+        tokens = sum(len(store.tokens) for store in self.records.stores)
+        share = sum(each.picture_tokens for each in self.findings) / tokens
+        return PictureSizes(largest, _SPARE_CELLS * min(2 * share, 1))
+
     @property
     def kind(self) -> Kind:
         first, *others = dict.fromkeys(kind for each in self.findings for kind in each.kinds)
@@ -81,9 +101,13 @@ class Corpus:
     def require(self, kind: Kind) -> None:
         """Refuses data that a loss for examples of this kind cannot use."""
         if self.kind != kind:
+            fix = _FIXES[self.kind]
+            if kind in ("prompts", "classes") and self.kind == "demos":
+                fix = "Load it with that."
+            if (kind, self.kind) == ("classes", "pairs"):
+                fix = "For a reward model, compile with loss=kerasft.losses.BradleyTerry()."
             raise InputError(
-                f"{self.name} holds {self.layout}, but this loss takes {_NAMES[kind]}. "
-                f"{_FIXES[self.kind]}"
+                f"{self.name} holds {self.layout}, but this loss takes {_NAMES[kind]}. {fix}"
             )
 
     @property
@@ -101,7 +125,7 @@ class Corpus:
         records = self.records
         if len(records) * fraction < 1:
             records = fitting.split_texts(records, max_length)
-        hashes = (records if self.kind == "demos" else records.prompts()).hashes(seed)
+        hashes = (records.prompts() if self.kind in COMPARED else records).hashes(seed)
         hashes = hashes[records.firsts_of_rows()]
         distinct = np.unique(hashes[records.table["targets"] > 0])
         if len(distinct) < 2:

@@ -17,8 +17,9 @@ from kerasft.data import defaults, mixing, packing
 from kerasft.data.batch import Batch
 from kerasft.data.batch_source import BatchSource
 from kerasft.data.corpus import Corpus
-from kerasft.data.layouts import listed
+from kerasft.data.layouts import COMPARED, listed
 from kerasft.data.lengths import RowLengths
+from kerasft.data.pictures import batching as picture_batching
 from kerasft.data.rows import Sharing, build_comparisons
 from kerasft.data.trees import Forest, Trees
 
@@ -67,11 +68,11 @@ class Dataset(BatchSource):
         if corpus.weights:
             self.examples = mixing.mix(self.unmixed, corpus.names, corpus.weights, batching.seed)
         # Both sequences of a preference are in one row.
-        lengths, room = self.examples.lengths, packed * (1 + (corpus.kind != "demos"))
+        lengths, room = self.examples.lengths, packed * (1 + (corpus.kind in COMPARED))
         sizes = corpus.framing.side_lengths(self.examples)
         # An example that is longer than a row has one to itself.
         taken = np.minimum(sizes, room)
-        if batching.packing:
+        if batching.packing and corpus.kind != "prompts":
             self._rows = packing.pack(taken, room, batching.shuffle, batching.seed)
         else:
             self._rows = packing.one_each(lengths)
@@ -87,6 +88,7 @@ class Dataset(BatchSource):
         self.tokens = int(lengths.sum())
         self.trained_tokens = int(self.examples.table["targets"].sum())
         self.largest_id = max(each.largest_id for each in corpus.findings)
+        self.pictures = corpus.picture_sizes()
         self.added_ids = sorted({i for each in corpus.findings for i in each.added_ids})
         self.added_targets = sorted({i for each in corpus.findings for i in each.added_targets})
 
@@ -102,6 +104,7 @@ class Dataset(BatchSource):
         Arrays are `[batch_size, length]`, or `[batch_size, accumulation steps, length]`.
         """
         batch, (size, steps, _) = self.rows(step, range(self._rows_per_step)), self.shape
+        batch = picture_batching.attached(batch)
         return batch.grouped(size) if steps > 1 else batch
 
     def _rows_of(self, step: int) -> NDArray[np.int64]:
@@ -124,6 +127,12 @@ class Dataset(BatchSource):
         """The places in a step's filled rows, as a share of those in `shape`."""
         length = self._lengths.of(self._rows_of(step))[-1]
         return len(self._packed(step)) * length / math.prod(self.shape)
+
+    @property
+    def most_examples(self) -> int:
+        """In any one step."""
+        most = self._rows_per_step * int(np.diff(self._rows.starts).max())
+        return min(most, len(self.examples))
 
     def numbers(self, step: int) -> list[int]:
         """Those of a step's examples."""
@@ -172,6 +181,10 @@ class Dataset(BatchSource):
         batching = replace(self._asked, row_length=self._packed_length)
         return split(self.corpus, batching, self._context_length, fraction)
 
+    def sample(self) -> "Dataset":
+        """The examples that are at hand, which here are all."""
+        return self
+
     def like(self, corpus: Corpus) -> "Dataset":
         """Other examples in batches no larger than these, for validation."""
         asked, length = self._asked, self._packed_length
@@ -211,6 +224,7 @@ class Dataset(BatchSource):
         settings = (self._rows_per_step, self.max_length, asked.packing, asked.shuffle, asked.seed)
         digest = hashlib.sha256(repr(settings).encode())
         digest.update(self.corpus.records.digests().data)
+        digest.update(self._annotations)
         if self._packed_length != self.max_length:
             digest.update(b"packed to %d" % self._packed_length)
         if not self._rows.is_best_fit:
@@ -223,7 +237,16 @@ class Dataset(BatchSource):
     def content(self) -> str:
         """Changes whenever the examples would, whatever their batches."""
         parts = self.corpus.records.digests().tobytes(), self.examples.table.tobytes()
-        return hashlib.sha256(b"".join(parts)).hexdigest()
+        return hashlib.sha256(b"".join(parts) + self._annotations).hexdigest()
+
+    @property
+    def _annotations(self) -> bytes:
+        """What an example has besides its tokens. That does not include its place."""
+        return "".join(ascii(each[-1]) for each in self.corpus.records.annotations()).encode()
+
+    @property
+    def seed(self) -> int:
+        return self._asked.seed
 
     @property
     def fill(self) -> float:
@@ -232,17 +255,18 @@ class Dataset(BatchSource):
 
     def summary(self) -> str:
         """The size of the data, its batches, and everything that was cut or left out."""
-        lengths = row_lengths(self._lengths.usual)
+        corpus, are_prompts = self.corpus, self.corpus.kind == "prompts"
+        trained = f", {self.trained_tokens:,} trained" * (corpus.kind in ("demos", *COMPARED))
+        rows = f"{count(len(self._rows), 'row')} of {row_lengths(self._lengths.usual)} tokens"
+        step = count(self._rows_per_step, "prompt" if are_prompts else "row")
         lines = [
-            f"{self.corpus.name}: {count(len(self.examples), 'example')} ({self.corpus.layout}), "
-            f"{count(self.tokens, 'token')}, {self.trained_tokens:,} trained; the longest has "
-            f"{self.longest_example:,}.",
-            f"{count(len(self._rows), 'row')} of {lengths} tokens, "
-            f"{self.fill:.1%} full; "
-            f"{count(self._rows_per_step, 'row')} a step, {count(len(self), 'step')} an epoch.",
+            f"{corpus.name}: {count(len(self.examples), 'example')} ({corpus.layout}), "
+            f"{count(self.tokens, 'token')}{trained}; the longest has {self.longest_example:,}.",
+            f"{rows}, {self.fill:.1%} full; " * (not are_prompts)
+            + f"{step} a step, {count(len(self), 'step')} an epoch.",
             *self._describe_cuts(),
         ]
-        if self._lengths.usual != self._lengths.longest:
+        if self._lengths.usual != self._lengths.longest and not are_prompts:
             lines.append(
                 f"Kept {count(self._lengths.long_rows, 'long example')} whole. A step that holds "
                 f"one has rows of up to {row_lengths(self._lengths.longest)} tokens."
@@ -264,6 +288,8 @@ class Dataset(BatchSource):
                 f"Only the start of {count(clipped, 'very long example')} was tokenized, so the "
                 "cut loses more than is counted."
             )
+        if cut := sum(each.cut_texts for each in self.corpus.findings):
+            yield f"Cut {count(cut, 'text')} at max_length ({self.max_length:,} tokens)."
         if self.corpus.also_trained:
             yield _left_out(self.corpus)
 
@@ -278,10 +304,36 @@ class Dataset(BatchSource):
                 f"{len(own) / len(self.examples):.0%} of the examples, and "
                 f"{own['targets'].sum() / self.trained_tokens:.0%} of the trained tokens."
             )
+        if cells := sum(each.picture_tokens for each in corpus.findings):
+            yield f"Pictures take {count(cells, 'token')} in all the rows that were read."
         if unused := dict.fromkeys(c for each in corpus.findings for c in each.unused_columns):
             yield f"Columns that are not used: {listed(unused)}."
         if bad_rows := sum(each.bad_rows for each in corpus.findings):
             yield f"Skipped {count(bad_rows, 'bad row')}."
+
+
+class Derived(BatchSource):
+    """A source whose batches are made from a dataset's, with the model's help."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset, self.pictures = dataset, dataset.pictures
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.dataset.fingerprint
+
+    def logs(self, whole_epoch: bool) -> dict[str, float]:
+        """More for `fit` to log: of the latest batch, or of the epoch that has ended."""
+        return {}
+
+
+def dataset_of(source: BatchSource | None) -> Dataset | None:
+    if isinstance(source, Derived):
+        return source.dataset
+    return source if isinstance(source, Dataset) else None
 
 
 def _left_out(corpus: Corpus) -> str:

@@ -25,6 +25,11 @@ def row_length(corpus: Corpus, context_length: int | None) -> int:
     return min(max(holds_all, plentiful), LONGEST_ROW, context_length or LONGEST_ROW)
 
 
+def streamed_row_length(sample: Corpus, context_length: int | None) -> int:
+    """A stream is plentiful, however small its sample."""
+    return max(row_length(sample, context_length), min(_PACKED_ROW, context_length or _PACKED_ROW))
+
+
 def batch_size(rows: int, accumulation_steps: int) -> int:
     return min(LARGEST_BATCH, _power_of_two_below(rows / accumulation_steps / _STEPS_PER_EPOCH))
 

@@ -15,9 +15,11 @@ from kerasft.data import control_tokens, unknowns
 from kerasft.data.chats.messages import Chat, Message
 from kerasft.data.chats.prompted import Prompted
 from kerasft.data.chats.replies import Span
-from kerasft.data.chats.template import OTHER_TEMPLATE
+from kerasft.data.chats.template import OTHER_TEMPLATE, Template
 from kerasft.data.completions import Pair
 from kerasft.data.examples import Example
+from kerasft.data.pictures.picture import Picture
+from kerasft.data.pictures.writing import Shown
 from kerasft.data.preferences import Preference
 from kerasft.data.sources.base import BadRowError, Passage
 from kerasft.data.sources.text_rows import LONGEST_PASSAGE, passages
@@ -48,6 +50,9 @@ class Rendered(NamedTuple):
     is_renamed: bool = False
     # Whether it comes from the same chat as the one before.
     follows: bool = False
+    shown: Shown | None = None
+    # Those that an encoder reads before the text.
+    leading_ids: Sequence[int] = ()
 
 
 class Encoder:
@@ -57,6 +62,7 @@ class Encoder:
 
     Attributes:
         clipped: How many examples that was done to.
+        pictures: All that the examples have, whose ids mean nothing without them.
     """
 
     def __init__(self, tokenizer: Tokenizer, most_tokens: int | None = None) -> None:
@@ -67,6 +73,7 @@ class Encoder:
         self._ends = tuple(end for end in ends if end)
         self._unknowns = unknowns.Unknowns(tokenizer) if tokenizer.lacks_characters else None
         self._most_tokens, self.clipped, self._last_id = most_tokens, 0, 0
+        self.pictures = list[Picture]()
 
     def render(self, example: Example) -> list[Rendered]:
         rendered = self._render(example)
@@ -134,6 +141,7 @@ class Encoder:
         chats = self._chats[-1 if chat.tools else 0] if self._chats else self._tokenizer.chats()
         marked = self._controls.marked_chat(chat)
         try:
+            shown = _shown(self._tokenizer, marked or chat, chats[0])
             found, examples = Prompted(marked or chat, *chats), list[Rendered]()
         except BadRowError as error:
             raise BadRowError(control_tokens.unmarked(str(error))) from None
@@ -141,10 +149,14 @@ class Encoder:
             if is_open:
                 text = text[: spans[-1][1]] + self._end_of_text
                 spans[-1] = spans[-1][0], len(text)
-            if marked:
-                text, places = self._controls.renamed(text, [at for span in spans for at in span])
-                spans = list(zip(places[::2], places[1::2], strict=True))
-            examples.append(Rendered(text, spans, is_renamed=bool(marked), follows=bool(examples)))
+            places = [at for span in spans for at in span]
+            text, places = shown.expanded(text, places) if shown else (text, places)
+            text, places = self._controls.renamed(text, places) if marked else (text, places)
+            spans = list(zip(places[::2], places[1::2], strict=True))
+            examples.append(
+                Rendered(text, spans, is_renamed=bool(marked), follows=bool(examples), shown=shown)
+            )
+        self.pictures += chat.pictures
         return [examples[0]._replace(is_chat=True, notes=found.notes), *examples[1:]]
 
     def _without_end(self, text: str) -> str:
@@ -206,23 +218,60 @@ class Encoder:
                 first += 1
             trained[shift + first : shift + end] = True
         trained[:1], self._last_id = False, ids[-1] if ids else 0
+        if example.shown:
+            ids, trained = example.shown.spliced(ids, trained)
         return Tokens(np.array(ids, np.int32), trained, label=example.label)
+
+
+def _shown(tokenizer: Tokenizer, chat: Chat, template: Template) -> Shown | None:
+    if not (pictures := chat.pictures):
+        return None
+    processor = tokenizer.processor
+    template.learn_pictures(processor.placeholder, processor.marker)
+    shown = Shown(pictures, processor, tokenizer.backend.token_to_id(processor.token))
+    shown.require_all(template.render(template.fitted(chat)), template.name)
+    return shown
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str | Chat) -> list[int]:
     """The ids that ask for a reply."""
+    leading = tokenizer.framing.leading_ids(prompt, tokenizer.backend.token_to_id)
     prompt = tokenizer.framing.prompt(prompt, tokenizer.chat_template)
+    if isinstance(prompt, str) and not tokenizer.chat_template:
+        return leading + tokenizer.with_ends(_as_text(tokenizer, prompt))
+    chat = Chat((Message("user", prompt),)) if isinstance(prompt, str) else prompt
+    return _of_chat(tokenizer, chat, prompting=True)
+
+
+def encode_text(tokenizer: Tokenizer, text: str | Chat | Pair) -> list[int]:
+    """The ids that a classifier reads. A prompt with its reply is as training on pairs has it."""
+    if isinstance(text, str):
+        return tokenizer.with_start(_as_text(tokenizer, text)) + tokenizer.trailing_ids
+    if isinstance(text, Chat) and text.pictures:
+        raise BadRowError("there is a picture.\nExpected text alone, for a classifier.")
+    if isinstance(text, Pair) and not tokenizer.chat_template:
+        whole = _as_text(tokenizer, text.prompt + text.completion)
+        return tokenizer.with_start(whole + tokenizer.backend.encode(tokenizer.end_of_text()).ids)
+    if isinstance(text, Pair):
+        text = Chat((Message("user", text.prompt), Message("assistant", text.completion)))
+    return _of_chat(tokenizer, text, prompting=False)
+
+
+def _as_text(tokenizer: Tokenizer, text: str) -> list[int]:
+    if not (controls := tokenizer.controls()).are_in(text):
+        return list(tokenizer.backend.encode(text).ids)
+    return list(controls.backend.encode(controls.renamed(controls.marked(text))[0]).ids)
+
+
+def _of_chat(tokenizer: Tokenizer, chat: Chat, prompting: bool) -> list[int]:
     controls = tokenizer.controls()
-    if isinstance(prompt, str):
-        if not tokenizer.chat_template:
-            if not controls.are_in(prompt):
-                return tokenizer.encode(prompt)
-            ids = controls.backend.encode(controls.renamed(controls.marked(prompt))[0]).ids
-            return tokenizer.with_ends(ids)
-        prompt = Chat((Message("user", prompt),))
-    (template, _), marked = tokenizer.chats(bool(prompt.tools)), controls.marked_chat(prompt)
-    template.require_shown(prompt)
-    text = template.render(template.fitted(marked or prompt), prompting=True)
+    (template, _), marked = tokenizer.chats(bool(chat.tools)), controls.marked_chat(chat)
+    template.require_shown(chat)
+    shown = _shown(tokenizer, marked or chat, template)
+    text = template.render(template.fitted(marked or chat), prompting)
+    text = shown.expanded(text)[0] if shown else text
     if marked:
-        return list(controls.backend.encode(controls.renamed(text)[0]).ids)
-    return list(tokenizer.backend.encode(text).ids)
+        ids = controls.backend.encode(controls.renamed(text)[0]).ids
+    else:
+        ids = tokenizer.backend.encode(text).ids
+    return list(shown.spliced(ids)[0].tolist() if shown else ids)

@@ -10,6 +10,7 @@ from kerasft.data import fields, media, preferences
 from kerasft.data.chats.messages import Chat, parse_messages
 from kerasft.data.completions import Found, Pair, chat_of, pair_of, require_reply
 from kerasft.data.layouts import Layout, listed, simple
+from kerasft.data.pictures.placing import Gallery, placed
 from kerasft.data.preferences import Preference
 from kerasft.data.sources.base import BadRowError, Passage
 from kerasft.data.store import Tokens
@@ -20,7 +21,8 @@ _IGNORED_LABEL = -100
 Example = Chat | Pair | Passage | Tokens | Preference
 
 
-def example_of(row: Mapping[Any, Any], layout: Layout) -> Example:
+def example_of(row: Mapping[Any, Any], layout: Layout, gallery: Gallery | None = None) -> Example:
+    """Without a `gallery`, a picture is refused."""
     found = {}
     for name, column in layout.needed.items():
         if column not in row:
@@ -33,11 +35,17 @@ def example_of(row: Mapping[Any, Any], layout: Layout) -> Example:
         # A pair's prompt is kept even if it is missing, for the fault to name it.
         if column in row and (name == "prompt" or not fields.is_blank(row[column])):
             found[name] = row[column], column
-    for column in row:
-        if simple(column) in media.COLUMNS and column not in layout.columns.values():
-            has_replies = not found.keys() & {"text", "input_ids"}
+    has_replies = not found.keys() & {"text", "input_ids"}
+    gallery = gallery if has_replies else None
+    others = {k: v for k, v in row.items() if k not in layout.columns.values()}
+    for column in others:
+        if media.is_unseen(simple(column), bool(gallery), bool(gallery and gallery.hears)):
             media.refuse_media(row, column, found, has_replies and layout.is_guessed)
-    example = _example(found, layout)
+    example, given = _example(found, layout), gallery.media(others) if gallery else []
+    if isinstance(example, Preference):
+        example = example._replace(sides=tuple(placed(s, given, gallery) for s in example.sides))
+    elif isinstance(example, Chat | Pair):
+        example = placed(example, given, gallery)
     replying = (found[name][1] for name in ("chosen", "completion", "messages") if name in found)
     # An empty reply may well be the rejected one, or labelled false.
     if isinstance(example, Preference) and example.label >= 0:

@@ -1,8 +1,9 @@
 """How a prompt and its reply are laid out for a model: as one sequence, or as an encoder's and a
 decoder's. The rest of the pipeline works on any number of such sides."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,16 +12,22 @@ from numpy.typing import NDArray
 from kerasft._internal.errors import InputError
 from kerasft.data import fitting
 from kerasft.data.batch import Batch, EncoderInputs
-from kerasft.data.chats.messages import Chat
+from kerasft.data.chats.messages import PICTURE, Chat
 from kerasft.data.fitting import Cuts
 from kerasft.data.rows import Sharing, build_batch
 from kerasft.data.selection import Selection
+from kerasft.data.sounds.sound import Sound
 from kerasft.data.sources.base import BadRowError
 from kerasft.data.store import Tokens
+from kerasft.data.unified_io import batching
+from kerasft.data.unified_io.scenes import Scene
 from kerasft.ops.mask import Mask
 
 Rows = Sequence[Sequence[Tokens]]
 _ROLES = (["user"], ["system", "user"])
+# What Unified-IO 2 is told to reply with. A prompt may begin with another of its kinds of task.
+TASKS = {"text": "[Text] [S]", "picture": "[Image] [S]", "sound": "[Audio] [S]"}
+_TASK = re.compile(r"\[(Text|Image|Audio)\] \[[SRX]\]")
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Framing:
     # Whether chats are written by a template, whose markers are the special tokens. If not, the
     # special tokens are sentinels, which the data is made of.
     has_turns: ClassVar[bool] = True
+    # Whether an encoder takes pictures and sound, with no template to place them.
+    has_senses: ClassVar[bool] = False
 
     def closed(self, ids: list[int], end_id: Callable[[], int]) -> list[int]:
         """A text's ids, as the model reads them."""
@@ -37,6 +46,10 @@ class Framing:
 
     def prompt(self, prompt: str | Chat, template: str | None) -> str | Chat:
         return prompt
+
+    def leading_ids(self, prompt: str | Chat, id_of: Callable[[str], int]) -> list[int]:
+        """Those that come before a prompt's text, for its pictures and sound."""
+        return []
 
     def context(self, prompt: list[int]) -> list[int]:
         """The part of a prompt that is in the same sequence as the reply."""
@@ -57,11 +70,23 @@ class Framing:
     def sequences(self, example: Tokens) -> list[Tokens]:
         return example.sides()
 
+    def example(self, prompt: Sequence[int], reply: Sequence[int]) -> Tokens:
+        ids = np.array([*prompt, *reply], np.int32)
+        return Tokens(ids, np.arange(len(ids)) >= len(prompt))
+
+    def lengths_of(self, example: Tokens) -> list[int]:
+        """As `side_lengths`, for one."""
+        return [len(example)]
+
     def fit(self, records: Selection, max_length: int, piece_length: int) -> tuple[Selection, Cuts]:
         return fitting.fit(records, max_length, piece_length)
 
     def batch(self, rows: Rows, lengths: Sequence[int], sharing: Sharing) -> Batch:
         return build_batch(rows, lengths[-1], sharing)
+
+    def with_room(self, batch: Batch) -> Batch:
+        """For a plan: with empty arrays for any pictures and sound that an encoder takes."""
+        return batch
 
 
 @dataclass(frozen=True)
@@ -111,6 +136,12 @@ class Seq2SeqFraming(Framing):
     def sequences(self, example: Tokens) -> list[Tokens]:
         return [example]
 
+    def example(self, prompt: Sequence[int], reply: Sequence[int]) -> Tokens:
+        return replace(super().example(prompt, reply), second=len(prompt) - 1)
+
+    def lengths_of(self, example: Tokens) -> list[int]:
+        return [example.second + 1, len(example) - example.second - 1]
+
     def fit(self, records: Selection, max_length: int, piece_length: int) -> tuple[Selection, Cuts]:
         """A source that is cut keeps its end token. A target does not, since it has not ended."""
         examples = records.where(records.table["targets"] > 0)
@@ -141,6 +172,61 @@ class Seq2SeqFraming(Framing):
         )
 
 
+@dataclass(frozen=True)
+class UnifiedIOFraming(Seq2SeqFraming):
+    """A source has its pictures and sound, the kind of reply that it asks for, and its text."""
+
+    has_senses: ClassVar[bool] = True
+    model_type: ClassVar[str] = "unified_io_2"
+
+    def prompt(self, prompt: str | Chat, template: str | None) -> str:
+        text = super().prompt(prompt, template)
+        if isinstance(prompt, Chat) and prompt.pictures:
+            text = " ".join(filter(None, map(str.strip, text.split(PICTURE))))
+        return text if _TASK.match(text) else f"{TASKS['text']} {text}"
+
+    def leading_ids(self, prompt: str | Chat, id_of: Callable[[str], int]) -> list[int]:
+        if isinstance(prompt, str) or not (media := prompt.pictures):
+            return []
+        name = "audio" if all(isinstance(each, Sound) for each in media) else "image"
+        return Scene.of(media, id_of(f"\N{LOWER ONE EIGHTH BLOCK}<{name}_input>")).ids.tolist()
+
+    def cut_prompt(self, ids: list[int], max_length: int) -> list[int]:
+        _require_text(cut := super().cut_prompt(ids, max_length), max_length)
+        return cut
+
+    def fit(self, records: Selection, max_length: int, piece_length: int) -> tuple[Selection, Cuts]:
+        examples, cuts = super().fit(records, max_length, piece_length)
+        for number in np.flatnonzero(examples.table["second"] + 1 == max_length).tolist():
+            _require_text(examples[number].ids[:max_length].tolist(), max_length)
+        return examples, cuts
+
+    def batch(self, rows: Rows, lengths: Sequence[int], sharing: Sharing) -> Batch:
+        found = super().batch(rows, lengths, sharing)
+        assert found.encoder
+        ids, senses = batching.read(found.encoder.token_ids)
+        return found._replace(encoder=found.encoder._replace(token_ids=ids, senses=senses))
+
+    def with_room(self, batch: Batch) -> Batch:
+        assert batch.encoder
+        senses = batching.empty(*batch.encoder.token_ids.shape)
+        return batch._replace(encoder=batch.encoder._replace(senses=senses))
+
+
+def _require_text(source: list[int], max_length: int) -> None:
+    if min(source[-2:]) < 0:
+        raise InputError(
+            f"A prompt's pictures and sound leave no room for its text within {max_length:,} "
+            "tokens: a square picture takes 576, and a sound 128. Raise --max-length (in Python, "
+            "max_length=), or leave it out."
+        )
+
+
 def framing_of(config: Mapping[str, Any]) -> Framing:
     start_id = config.get("decoder_start_token_id") if config.get("is_encoder_decoder") else None
-    return Framing() if start_id is None else Seq2SeqFraming(start_id)
+    kind = (
+        UnifiedIOFraming
+        if config.get("model_type") == UnifiedIOFraming.model_type
+        else Seq2SeqFraming
+    )
+    return Framing() if start_id is None else kind(start_id)

@@ -10,19 +10,22 @@ from typing import Any, Literal
 
 from kerasft._internal.errors import InputError, suggest
 from kerasft._internal.notices import inert
-from kerasft.data.shapes import BLANK, CHATS, NESTED, Cell, Shape
+from kerasft.data.shapes import BLANK, CHATS, NESTED, Cell, Shape, cell_of
 
-# Examples to imitate, a chosen and a rejected reply, or one that is good or bad.
-Kind = Literal["demos", "pairs", "labels"]
+# Examples to imitate; a chosen and a rejected reply; one that is good or bad; prompts alone; or
+# texts with their classes.
+Kind = Literal["demos", "pairs", "labels", "prompts", "classes"]
+# Those whose examples are two sequences.
+COMPARED = ("pairs", "labels")
 
-_MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
-_PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input", "inputs")
-_COMPLETIONS = ("completion", "response", "answer", "output", "solution", "target", "targets")
+MESSAGES = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")
+PROMPTS = ("prompt", "instruction", "question", "problem", "query", "input", "inputs")
+COMPLETIONS = ("completion", "response", "answer", "output", "solution", "target", "targets")
 # The columns that each layout needs, by their other spellings.
 Form = dict[str, Sequence[str]]
 _NEEDED: tuple[Form, ...] = (
-    {"messages": (*_MESSAGES, "contents")},
-    {"prompt": _PROMPTS, "completion": _COMPLETIONS},
+    {"messages": (*MESSAGES, "contents")},
+    {"prompt": PROMPTS, "completion": COMPLETIONS},
     {"text": ("text",)},
     {"input_ids": ("input_ids", "token_ids")},
 )
@@ -32,8 +35,8 @@ _PREFERENCES: tuple[Form, ...] = (
         "chosen": ("chosen", "preferred_output", "chosen_response"),
         "rejected": ("rejected", "non_preferred_output", "rejected_response"),
     },
-    {"prompt": _PROMPTS, "completion": _COMPLETIONS, "label": ("label", "kto_tag")},
-    {"messages": _MESSAGES, "label": ("label", "kto_tag")},
+    {"prompt": PROMPTS, "completion": COMPLETIONS, "label": ("label", "kto_tag")},
+    {"messages": MESSAGES, "label": ("label", "kto_tag")},
 )
 # Of two that fit as many rows of a file, the earlier is taken.
 FORMS = (*_PREFERENCES, *_NEEDED)
@@ -52,7 +55,7 @@ _OPTIONAL: dict[str, dict[str, Sequence[str]]] = {
         "history": ("history",),
         "reasoning": ("reasoning_content", "thinking"),
     },
-    "chosen": {"prompt": (*_PROMPTS, *_MESSAGES), "input": ("input",), "history": ("history",)}
+    "chosen": {"prompt": (*PROMPTS, *MESSAGES), "input": ("input",), "history": ("history",)}
     | _FOR_CHATS,
     "text": {},
     "input_ids": {
@@ -113,13 +116,17 @@ def check_columns(columns: Mapping[str, str]) -> None:
         raise InputError(
             f'columns must be a dict, as in {{"text": "body"}}. Received: {columns!r}.'
         )
-    if not any(columns.keys() <= {*n, *_OPTIONAL[next(iter(n))]} for n in _named(columns)):
+    if not names_a_layout(columns):
         raise InputError(
             f"columns must name {_EXPECTED}, as in prompt=question,completion=answer. "
             f"Received: {', '.join(columns)}. Our name goes before the =, and the file's after it."
         )
     if len(set(columns.values())) < len(columns):
         raise InputError(f"Each name needs a column of its own. Received: {dict(columns)}.")
+
+
+def names_a_layout(columns: Mapping[str, str]) -> bool:
+    return any(columns.keys() <= {*n, *_OPTIONAL[next(iter(n))]} for n in _named(columns))
 
 
 def _named(columns: Mapping[str, str]) -> list[Form]:
@@ -219,6 +226,14 @@ def _layout(
     elif guess and simple(needed[first]) == "instruction":
         name = "Alpaca"
     return Layout(name, needed, optional, FORMS.index(form), guess)
+
+
+def beside_prompt(row: Mapping[Any, Any], column: str) -> dict[str, tuple[Any, str]]:
+    """The values that go into a chat with that column's, such as a system prompt, by our names."""
+    spellings = _OPTIONAL["prompt"] if simple(column) == "instruction" else _FOR_CHATS
+    others = [each for each in row if each != column and cell_of(row[each]) not in BLANK]
+    found = {name: _matching(others, spellings[name]) for name in spellings}
+    return {name: (row[columns[0]], columns[0]) for name, columns in found.items() if columns}
 
 
 def _matching(row: Iterable[Any], spellings: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +25,9 @@ def stem(sequence: Tokens) -> NDArray[np.int32]:
     return sequence.ids[: max(int(sequence.trained.argmax()) - 1, 0)]
 
 
-def in_common(one: NDArray[np.int32], other: NDArray[np.int32]) -> int:
+def in_common(one: Sequence[int] | NDArray[Any], other: Sequence[int] | NDArray[Any]) -> int:
     size = min(len(one), len(other))
-    return int(np.append(one[:size] != other[:size], True).argmax())
+    return int(np.append(np.not_equal(one[:size], other[:size]), True).argmax())
 
 
 class _Placed(NamedTuple):
@@ -71,6 +71,12 @@ def build_batch(
     seeds = np.arange(len(rows), dtype=np.int32)[:, None]
     batch = Batch(ids, positions, Mask(last), copies > 0, targets, weights, seeds)
     return batch._replace(copies=copies) if sharing else batch
+
+
+def places_of(rows: Sequence[Sequence[Tokens]], sharing: Sharing) -> Iterator[NDArray[np.int64]]:
+    """For each sequence, `[3, targets]`: the row and position that predict each, and its slot."""
+    for row, slot, _, sequence, places, _ in _place(rows, sharing):
+        yield np.array(np.broadcast_arrays(row, places[:-1][sequence.trained[1:]], slot))
 
 
 def build_comparisons(

@@ -79,6 +79,13 @@ class Selection(Sequence[Tokens]):
             found[index] = np.frombuffer(self[index].digest(seed), np.uint8)
         return found
 
+    def annotations(self) -> list[Any]:
+        """Each example's, if its store is in memory and has them."""
+        if not all(store.annotations for store in self.stores):
+            return []
+        places = self.table[["store", "record"]].tolist()
+        return [self.stores[store].annotations[record] for store, record in places]
+
     def firsts_of_rows(self) -> NDArray[np.int64]:
         """For each example, the first of those that come from the same row of its source."""
         follows = np.zeros(len(self), bool)

@@ -25,8 +25,9 @@ class Seq2SeqEncoder(Encoder):
         super().__init__(tokenizer, most_tokens)
 
     def _render(self, example: Example) -> list[Rendered]:
+        prompt: str | Chat
         if isinstance(example, Pair):
-            source, target = example.prompt, example.completion
+            prompt, target = example.prompt, example.completion
         elif isinstance(example, Chat):
             *asked, reply = example.messages
             if reply.role != "assistant" or not reply.trained or reply.calls or reply.reasoning:
@@ -34,20 +35,24 @@ class Seq2SeqEncoder(Encoder):
                     "this chat does not end in a plain reply.\nAn encoder-decoder model has no "
                     "chat template, so it cannot learn tool calls or reasoning."
                 )
-            source = str(
-                self._tokenizer.framing.prompt(example._replace(messages=tuple(asked)), None)
-            )
-            target = reply.content
+            prompt, target = example._replace(messages=tuple(asked)), reply.content
         else:
             raise InputError(
                 f"An encoder-decoder model does not train on {_REFUSED[type(example)]}. Give it "
                 "prompts and completions, as in --columns prompt=question,completion=answer."
             )
-        source, target = self._without_end(source), self._without_end(target)
+        framing = self._tokenizer.framing
+        source, target = (
+            self._without_end(str(framing.prompt(prompt, None))),
+            self._without_end(target),
+        )
         # Neither side holds a control token here, so there is none to rename.
         if is_renamed := self._controls.are_in(text := source + target):
             require_no_stand_in(text)
-        return [Rendered(text, [(len(source), len(text))], is_renamed=is_renamed)]
+        leading = framing.leading_ids(prompt, self._tokenizer.backend.token_to_id)
+        self.pictures += prompt.pictures if isinstance(prompt, Chat) else []
+        spans = [(len(source), len(text))]
+        return [Rendered(text, spans, is_renamed=is_renamed, leading_ids=leading)]
 
     def encode(self, examples: Sequence[Rendered]) -> list[Any]:
         cuts = ((example.text, example.spans[0][0]) for example in examples)
@@ -57,5 +62,6 @@ class Seq2SeqEncoder(Encoder):
     def mark(self, example: Rendered, encoding: Any) -> Tokens:
         """With an empty source, there is nothing to learn a reply from."""
         source, target = (self._tokenizer.with_ends(side.ids) for side in encoding)
+        source = [*example.leading_ids, *source]
         trained = (np.arange(len(source + target)) >= len(source)) & (len(source) > 1)
         return Tokens(np.array(source + target, np.int32), trained, len(source) - 1)

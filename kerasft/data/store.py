@@ -21,8 +21,8 @@ RECORD = np.dtype(
     ]
 )
 _DIGEST = np.dtype(("u1", 32))
-_ARRAYS = {"ids": np.dtype("<i4"), "trained": np.dtype("?"), "records": RECORD, "digests": _DIGEST}
-_ARRAYS["follows"] = np.dtype("?")
+ARRAYS = {"ids": np.dtype("<i4"), "trained": np.dtype("?"), "records": RECORD, "digests": _DIGEST}
+ARRAYS["follows"] = np.dtype("?")
 _INDEX = "index.json"
 # A mapping keeps a file open, so a small array is read instead.
 _SMALL = 2**22
@@ -52,6 +52,11 @@ class Tokens:
             return [self]
         return [self.part(0, self.second), self.part(self.second, len(self))]
 
+    def last_reply(self) -> tuple[int, int]:
+        """Where the last run of targets starts and stops."""
+        start, stop = np.flatnonzero(np.diff(self.trained, append=False))[-2:] + 1
+        return int(start), int(stop)
+
     def against(self, rejected: "Tokens") -> "Tokens":
         """Both as one example, which has no target if they give nothing to compare."""
         ids = np.concatenate([self.ids, rejected.ids])
@@ -78,12 +83,25 @@ class Store:
     follows: NDArray[np.bool_]
     # What reading the source showed, as JSON.
     findings: dict[str, Any]
+    # For each record of a store in memory, what it has besides its tokens.
+    annotations: Sequence[Any] = ()
+    # The pictures that its negative ids stand for, unless the annotations hold them.
+    pictures: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, examples: Sequence[Tokens], annotations: Sequence[Any]) -> "Store":
+        tokens, records, digests = _joined(examples)
+        sums, follows = (
+            np.frombuffer(digests, np.uint8).reshape(-1, 32),
+            np.zeros(len(examples), bool),
+        )
+        return cls(tokens, records, sums, follows, {}, annotations)
 
     @classmethod
     def open(cls, folder: Path) -> "Store":
         """Raises `ValueError` or `OSError` if a file is missing or has lost its end."""
         index, arrays = read_json(folder / _INDEX), {}
-        for name, dtype in _ARRAYS.items():
+        for name, dtype in ARRAYS.items():
             path = folder / name
             if (size := path.stat().st_size) != index["bytes"][name]:
                 raise ValueError(f"{path} has {size:,} bytes, not {index['bytes'][name]:,}")
@@ -95,42 +113,52 @@ class Store:
         )
 
 
+def _joined(examples: Sequence[Tokens]) -> tuple[Tokens, NDArray[np.void], bytes]:
+    """Their tokens end to end, their records and their digests."""
+    ids = np.concatenate([example.ids for example in examples])
+    trained = np.concatenate([example.trained for example in examples])
+    records = np.zeros(len(examples), RECORD)
+    records["length"] = [len(each.ids) for each in examples]
+    for name in "second", "label":
+        records[name] = [getattr(example, name) for example in examples]
+    stops, targets = records["length"].cumsum(), np.flatnonzero(trained)
+    starts = stops - records["length"]
+    first, last = targets.searchsorted(starts), targets.searchsorted(stops)
+    records["targets"] = last - first
+    records["first_target"] = np.where(last > first, np.append(targets, 0)[first] - starts, 0)
+    digests = b"".join([example.digest() for example in examples])
+    return Tokens(ids, trained), records, digests
+
+
 class Writer:
-    def __init__(self, folder: Path, files: dict[str, BinaryIO]) -> None:
-        self._folder, self._files = folder, files
+    """Takes a file for each of the `ARRAYS`."""
+
+    def __init__(self, files: Sequence[BinaryIO]) -> None:
+        self._files = files
 
     def add(
         self, examples: Sequence[Tokens], is_text: Sequence[bool], follows: Sequence[bool]
     ) -> Tokens:
         """Gives them all, end to end."""
-        ids = np.concatenate([example.ids for example in examples])
-        trained = np.concatenate([example.trained for example in examples])
-        records = np.zeros(len(examples), RECORD)
-        records["length"], records["is_text"] = [len(each.ids) for each in examples], is_text
-        for name in "second", "label":
-            records[name] = [getattr(example, name) for example in examples]
-        stops, targets = records["length"].cumsum(), np.flatnonzero(trained)
-        starts = stops - records["length"]
-        first, last = targets.searchsorted(starts), targets.searchsorted(stops)
-        records["targets"] = last - first
-        records["first_target"] = np.where(last > first, np.append(targets, 0)[first] - starts, 0)
-        digests = b"".join([example.digest() for example in examples])
-        contents = ids.tobytes(), trained.tobytes(), records.tobytes(), digests, bytes(follows)
-        for file, content in zip(self._files.values(), contents, strict=True):
-            file.write(content)
-        return Tokens(ids, trained)
+        tokens, records, digests = _joined(examples)
+        records["is_text"], ids, trained = is_text, tokens.ids, tokens.trained
+        self.extend([ids.tobytes(), trained.tobytes(), records.tobytes(), digests, bytes(follows)])
+        return tokens
 
-    def finish(self, findings: dict[str, Any], durable: bool) -> None:
-        for file in self._files.values():
+    def extend(self, contents: Sequence[bytes]) -> None:
+        for file, content in zip(self._files, contents, strict=True):
+            file.write(content)
+
+    def finish(self, folder: Path, findings: dict[str, Any], durable: bool) -> None:
+        for file in self._files:
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-        sizes = {name: file.tell() for name, file in self._files.items()}
-        write_json(self._folder / _INDEX, {"bytes": sizes, "findings": findings})
+        sizes = {name: file.tell() for name, file in zip(ARRAYS, self._files, strict=True)}
+        write_json(folder / _INDEX, {"bytes": sizes, "findings": findings})
 
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[Writer]:
     with contextlib.ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}
-        yield Writer(folder, dict[str, BinaryIO](files))
+        yield Writer([stack.enter_context((folder / name).open("wb")) for name in ARRAYS])

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from kerasft._internal.errors import InputError
 from kerasft.data import layouts
 from kerasft.data.layouts import FORMS, Layout
 from kerasft.data.shapes import BLANK, CHATS, Cell, cell_of
-from kerasft.data.sources.base import Row
+from kerasft.data.sources.base import BadRowError, Row
 
 _Key = tuple[tuple[Any, Cell], ...]
 
@@ -26,6 +27,7 @@ class Survey:
         self._counts = collections.Counter[_Key]()
         self._examples: dict[_Key, Row] = {}
         self._layouts: dict[_Key, Layout] = {}
+        self._beyond: dict[_Key, Layout] = {}
         self.uses_given_columns = False
 
     def __bool__(self) -> bool:
@@ -34,6 +36,16 @@ class Survey:
     def add(self, row: Row) -> None:
         self._counts[key := self._key(row.value)] += 1
         self._examples.setdefault(key, row)
+
+    def tally(self) -> list[Any]:
+        """What `add` has counted, as JSON."""
+        return [[[(name, cell.name) for name, cell in key], n] for key, n in self._counts.items()]
+
+    def add_tally(self, tally: Iterable[Any]) -> None:
+        """It comes without its rows, so an error of `settle` would not show one."""
+        for cells, rows in tally:
+            self._counts[key := tuple((name, Cell[cell]) for name, cell in cells)] += rows
+            self._examples.setdefault(key, Row("", dict(key)))
 
     def _key(self, row: Mapping[Any, Any]) -> _Key:
         known = (column for column in row if layouts.simple(column) in self._known)
@@ -96,6 +108,24 @@ class Survey:
         if key not in self._layouts:  # A source that draws its rows at random may give a new one.
             self._layouts[key] = self._fitted(key) or self._usual
         return self._layouts[key]
+
+    def layout_beyond(self, row: Row) -> Layout:
+        """For a stream's row, of which the survey has seen only a sample."""
+        key = self._key(row.value)
+        if key not in self._counts and key not in self._beyond:
+            alone = Survey(self._columns, self._columns_are_optional)
+            alone.add(row)
+            is_given = bool(self._columns) and self.uses_given_columns
+            if is_given or not layouts.candidates(dict(key), None):
+                return self.layout_of(row.value)
+            try:
+                alone.settle(has_header=False)
+            except InputError as error:
+                raise BadRowError(str(error).removeprefix(f"{row.place}: ")) from None
+            self._beyond[key] = alone._usual
+        if (layout := self._beyond.get(key) or self.layout_of(row.value)).kind != "demos":
+            raise BadRowError(f"this row holds {layout.name}, and the stream examples to imitate.")
+        return layout
 
     def _fitted(self, key: _Key) -> Layout | None:
         if self._columns and self.uses_given_columns:

@@ -1,6 +1,7 @@
 """A model's tokenizer with its special tokens and chat template, read from transformers' files."""
 
 import datetime
+import functools
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,11 +13,14 @@ import tokenizers
 from kerasft._internal import disk
 from kerasft._internal.errors import InputError
 from kerasft._internal.files import read_json, read_text
-from kerasft.data import tokenizer_files
+from kerasft.data import media, tokenizer_files
 from kerasft.data.chats.edges import Edges
 from kerasft.data.chats.template import OTHER_TEMPLATE, Template
 from kerasft.data.control_tokens import ControlTokens
 from kerasft.data.framing import Framing, framing_of
+from kerasft.data.pictures import views
+from kerasft.data.pictures.files import ProcessorFiles
+from kerasft.data.pictures.processor import Processor
 from kerasft.data.sources.base import BadRowError
 from kerasft.data.tokenizer_files import USERS_TOKENS, Extras
 
@@ -60,11 +64,14 @@ class Tokenizer:
         self._special_tokens = dict(special_tokens)
         # Those that were given to `add_tokens`, which keep their meaning in any text.
         self._users_tokens: list[str] = []
-        self._extras = Extras()
+        self._extras, self._processor_files = Extras(), ProcessorFiles()
         whole = _build({**definition, "truncation": None, "padding": None})
         probe = whole.encode("a")
         leading = [*probe.special_tokens_mask, 0].index(0)
         self._start_ids: list[int] = probe.ids[:leading]
+        # What transformers puts after a plain text.
+        trailing = [*probe.special_tokens_mask[leading:][::-1], 0].index(0)
+        self.trailing_ids: list[int] = probe.ids[len(probe.ids) - trailing :]
         # A post-processor would add tokens and trim the offsets that place a reply's tokens.
         self._post_processor = definition.get("post_processor")
         self._backend = _build({**json.loads(whole.to_str()), "post_processor": None})
@@ -106,9 +113,81 @@ class Tokenizer:
     ) -> "Tokenizer | None":
         with disk.temporary_folder() as folder:
             tokenizer_files.write(folder, texts)
-            return cls.from_files(
-                lambda name: path if (path := folder / name).is_file() else None, model_config
+            return cls.from_folder(folder, model_config)
+
+    @classmethod
+    def from_folder(cls, folder: Path, model_config: Mapping[str, Any]) -> "Tokenizer | None":
+        """One that `save` wrote."""
+
+        def find(name: str) -> Path | None:
+            return path if (path := folder / name).is_file() else None
+
+        if tokenizer := cls.from_files(find, model_config):
+            tokenizer.read_processor(find)
+        return tokenizer
+
+    def read_processor(self, find: tokenizer_files.Find) -> None:
+        """That of a model that sees pictures. It may have the only copy of the chat template."""
+        if (files := ProcessorFiles.read(find)).kind:
+            self._processor_files = files
+            if not self.chat_template and (found := find("chat_template.json")):
+                source = read_json(found).get("chat_template")
+                self.use_template(source, "The model's chat template")
+
+    @property
+    def sees_pictures(self) -> bool:
+        return bool(self._processor_files.texts) or self.framing.has_senses
+
+    @functools.cached_property
+    def processor(self) -> Processor:
+        if not (kind := self._processor_files.kind):
+            raise BadRowError(f"there is a picture.\nExpected text: {media.TEXT_ALONE}.")
+        made = kind(self._processor_files.settings, self._extras.named_tokens())
+        listed = self._added_tokens()
+        if missing := [token for token in made.spelled.values() if token not in listed]:
+            raise InputError(
+                f"The tokenizer lacks {missing[0]}, which a picture needs. Use the model's own."
             )
+        return made
+
+    def configure_pictures(self, **settings: Any) -> None:
+        """Changes settings of `preprocessor_config.json`. Call it before loading data.
+
+        Training, generation and the export all follow.
+
+        Example:
+            model.tokenizer.configure_pictures(do_image_splitting=False)
+        """
+        if self.framing.has_senses:
+            raise InputError(f"Unified-IO 2 has no setting for {', '.join(settings)}. Drop it.")
+        if not self.sees_pictures:
+            raise InputError(
+                f"This model takes no pictures, so it has no setting for {', '.join(settings)}."
+            )
+        self._processor_files = self._processor_files.changed(settings)
+        vars(self).pop("processor", None)
+
+    def as_json(self) -> dict[str, Any]:
+        """For another process."""
+        config = {"max_position_embeddings": self.context_length}
+        config["decoder_start_token_id"] = getattr(self.framing, "start_id", None)
+        config["model_type"] = getattr(self.framing, "model_type", None)
+        own = {"texts": self.texts(), "config": config | {"is_encoder_decoder": True}}
+        return own | {
+            "date": str(self.date),
+            "name": self.template_name,
+            "is": repr(self.identity()),
+        }
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "Tokenizer":
+        tokenizer = cls.from_texts(content["texts"], content["config"])
+        assert tokenizer
+        tokenizer.date = datetime.date.fromisoformat(content["date"])
+        tokenizer.use_template(tokenizer.chat_template, content["name"])
+        if repr(tokenizer.identity()) != content["is"]:
+            raise InputError("The tokenizer's files do not give the same tokenizer again.")
+        return tokenizer
 
     def _take_added_tokens(self, config: Mapping[str, Any], folder: Path) -> None:
         """Adds the tokens that only `tokenizer_config.json` lists, as transformers does."""
@@ -157,6 +236,7 @@ class Tokenizer:
             config["model_max_length"] = self.context_length
         return (
             self._extras.texts(self._has_own_templates)
+            | dict(self._processor_files.texts)
             | {
                 "tokenizer.json": json.dumps(definition, ensure_ascii=False),
                 "tokenizer_config.json": json.dumps(config, indent=2, ensure_ascii=False) + "\n",
@@ -173,8 +253,10 @@ class Tokenizer:
         return self.with_ends(self._backend.encode(text).ids)
 
     def decode(self, token_ids: Iterable[int]) -> str:
-        """The text of these ids, with any special tokens written out."""
+        """The text of these ids, with any special tokens written out, a picture's only once."""
         ids = [int(token_id) for token_id in token_ids]
+        for start, stop, view in [*views.runs(ids)][::-1] if min(ids, default=0) < 0 else ():
+            ids[start:stop] = [view.token_id] if view else []
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def with_start(self, token_ids: list[int]) -> list[int]:
@@ -186,6 +268,11 @@ class Tokenizer:
             token_ids, lambda: self._backend.token_to_id(self.end_of_text())
         )
         return self.with_start(closed)
+
+    def padding_id(self) -> int:
+        """As in TRL, a tokenizer that has no padding token takes its end token for one."""
+        token = self._special_tokens.setdefault("pad_token", self.end_of_text())
+        return int(self._backend.token_to_id(token))
 
     @property
     def unknown_id(self) -> int | None:
@@ -224,7 +311,15 @@ class Tokenizer:
         date = self.shows_date and str(self.date)
         ends = self._start_ids, repr(self.framing)
         templates = self.chat_template, self._tools_template
-        return [digest, ends, self._special_tokens, self._users_tokens, templates, date]
+        return [
+            digest,
+            ends,
+            sorted(self._special_tokens.items()),
+            self._users_tokens,
+            templates,
+            date,
+            self.sees_pictures,
+        ]
 
     def add_tokens(self, tokens: Sequence[str]) -> list[int]:
         """Gives their ids, whether or not they are new. In any text, each is then that token."""
@@ -245,6 +340,17 @@ class Tokenizer:
         else:
             self._backend.add_special_tokens(new)
         return [self._backend.token_to_id(token) for token in tokens]
+
+    def require_within(self, other: "Tokenizer", owner: str) -> None:
+        """Each of its tokens must have the same id in the other."""
+        theirs = other.backend.get_vocab()
+        for token, own in sorted(self._backend.get_vocab().items(), key=lambda pair: pair[1]):
+            if theirs.get(token) != own:
+                raise InputError(
+                    f"The token {token!r} is number {own:,} for this model, and "
+                    f"{theirs.get(token, 'unknown')} for {owner}. Choose two models that have "
+                    "one tokenizer, such as two sizes of a family."
+                )
 
     def added_ids(self) -> set[int]:
         return set(self._added_tokens().values())
@@ -303,6 +409,11 @@ class Tokenizer:
                 "Set eos_token in tokenizer_config.json."
             )
         return self._special_tokens["eos_token"]
+
+    def before_text(self) -> str:
+        """The start token that its own files name, or else the token that ends the text before."""
+        named = self._extras.config.get("bos_token")
+        return _content(named) if named else self.decode(self._start_ids[:1]) or self.end_of_text()
 
     def end_ids(self) -> list[int]:
         """The tokens that examples end with, and that therefore stop generation."""

@@ -71,6 +71,12 @@ class Extras:
             del token["id"]
         return kept | {"added_tokens_decoder": tokens}
 
+    def named_tokens(self) -> dict[str, str]:
+        """Such as `image_token`."""
+        nested = (self.config.get(f"{n}_special_tokens") for n in ("extra", "model_specific"))
+        named = {k: v for each in nested if isinstance(each, dict) for k, v in each.items()}
+        return {k: v for k, v in (named | dict(self.config)).items() if isinstance(v, str)}
+
     def texts(self, with_templates: bool) -> dict[str, str]:
         texts = {n + _AS_TEXT: base64.b64encode(b).decode() for n, b in self.vocabularies.items()}
         named = {name: text for name, text in self.templates.items() if name != "default"}

@@ -1,5 +1,6 @@
 """Model families. Each is a reader for its config, and the names of its tensors."""
 
+import contextlib
 import difflib
 import importlib.metadata
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 from kerasft._internal.errors import InputError
 from kerasft.families import (
+    classifying,
     deepseek,
     falcon,
     gemma,
@@ -27,6 +29,7 @@ from kerasft.families import (
     qwen3_5,
     smollm3,
     t5,
+    unified_io,
 )
 from kerasft.families.config import Config
 from kerasft.families.family import Family
@@ -50,7 +53,7 @@ def family_of(config: Mapping[str, Any]) -> Family:
     if isinstance(model_type, str) and model_type not in FAMILIES:
         for entry in importlib.metadata.entry_points(group="kerasft.families", name=model_type):
             entry.load()  # An installed package's module, which calls `register_family`.
-    known = ENCODER_DECODERS | FAMILIES
+    known = ENCODER_DECODERS | {unified_io.MODEL_TYPE: unified_io.UNIFIED_IO} | FAMILIES
     if not isinstance(model_type, str) or model_type not in known:
         raise InputError(
             f"config.json has model_type {model_type!r}, which kerasft does not implement."
@@ -58,6 +61,7 @@ def family_of(config: Mapping[str, Any]) -> Family:
             f"{', '.join(sorted(known))}; or add it with kerasft.register_family."
         )
     family = known[model_type]
+    family = classifying.as_classifier(family) if classifying.is_classifier(config) else family
     if not (family.other_modules or family.other_buffers):
         return family
     spec = family.spec(config)
@@ -68,19 +72,22 @@ def family_of(config: Mapping[str, Any]) -> Family:
 
 def _nearest(model_type: object) -> str:
     """By name, which is how a maker's models are related."""
-    names = {family.inside or name: name for name, family in FAMILIES.items()} | {
-        n: n for n in FAMILIES
-    }
+    names = {n: name for name, family in FAMILIES.items() for n in (*family.inside, name)}
     found = difflib.get_close_matches(str(model_type), names, n=1, cutoff=0.5)
     return f" The nearest by name is {names[found[0]]}." if found else ""
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The config itself, or that of the text model inside a multimodal one."""
-    inside = [f.model_type for f in _ALL if f.inside and f.inside == config.get("model_type")]
-    if not inside:
+    if not (family := next((f for f in _ALL if config.get("model_type") in f.inside), None)):
         return config
-    outer = {k: config[k] for k in (*_OUTER, "quantization_config") if config.get(k) is not None}
-    inner = Config(config).section("text_config").fields
-    # Some multimodal models can hold any text model.
-    return {**inner, **outer, "model_type": inner.get("model_type") or inside[0]}
+    names = *_OUTER, "quantization_config", *classifying.FIELDS * classifying.is_classifier(config)
+    outer = {name: config[name] for name in names if config.get(name) is not None}
+    inner = {**family.inner_defaults, **Config(config).section("text_config").fields}
+    with contextlib.suppress(KeyError, TypeError):
+        if outer["pad_token_id"] >= inner["vocab_size"]:  # SmolVLM's is left from a larger model.
+            del outer["pad_token_id"]
+    # Some multimodal models can hold any text model. Qwen3-VL's is Qwen3 under another name.
+    own = inner.get("model_type")
+    own = family.model_type if own in (None, "", f"{config['model_type']}_text") else own
+    return {**inner, **outer, "model_type": own}

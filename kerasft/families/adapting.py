@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kerasft._internal.errors import InputError, suggest
-from kerasft.families.family import Family
+from kerasft.families.family import Family, other_name
 from kerasft.modeling.lora import Lora
 
 TABLES = ("token_embedding", "head")
@@ -26,20 +26,32 @@ def new_lora(
     modules_to_save: Sequence[str] | str = (),
     exceptions: Iterable[Sequence[Any]] = (),
     unloaded: Iterable[Sequence[Any]] = (),
+    tower_targets: Sequence[str] = (),
+    tower_saved: Sequence[str] = (),
 ) -> Lora:
-    targets = _as_tuple(target_modules)
+    targets, adapted_there = split_names(family, target_modules)
+    saved, saved_there = split_names(family, modules_to_save)
     if targets == ("all-linear",):
         targets = _last_names(m for path, m in _projections(family).items() if path != _ROUTER)
-    alpha, saved = 2 * rank if alpha is None else alpha, _as_tuple(modules_to_save)
+    alpha = 2 * rank if alpha is None else alpha
     lora = Lora(rank, alpha, dropout, targets, (), bool(use_rslora), bool(use_dora), saved)
     lora = replace(
         lora,
         exceptions=tuple((module, own, scaled_by) for module, own, scaled_by in exceptions),
         unloaded=tuple((name, tuple(shape)) for name, shape in unloaded),
+        tower_targets=(*tower_targets, *adapted_there),
+        tower_saved=(*tower_saved, *saved_there),
     )
     _check_mixture(family, lora)
     _check_tables(family, lora)
     return lora
+
+
+def split_names(family: Family, names: Sequence[str] | str) -> tuple[tuple[str, ...], ...]:
+    """Those of the text model, and those that begin with another part, such as its tower."""
+    given = _as_tuple(names)
+    others = [name for name in given if family.is_other_part(str(name))]
+    return tuple(n for n in given if n not in others), tuple(map(other_name, others))
 
 
 def adapted_layers(family: Family, lora: Lora, tied: bool = False) -> set[str]:
@@ -48,6 +60,8 @@ def adapted_layers(family: Family, lora: Lora, tied: bool = False) -> set[str]:
     def own(paths: Iterable[str]) -> set[str]:
         return {"token_embedding" if tied and path == "head" else path for path in paths}
 
+    if not lora.target_modules and (lora.tower_targets or lora.unloaded_targets()):
+        return set()
     what = f"The LoRA target {{!r}} matches no projection or table in a {family.model_type} model."
     modules = _projections(family) | {path: family.adapter_module(path) for path in TABLES}
     saved = (path for path, module in modules.items() if is_named(module, lora.modules_to_save))

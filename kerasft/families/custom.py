@@ -89,7 +89,7 @@ def register_family(
     parent, dot, _ = {**known.modules, **own}["token_embedding"].rpartition(".")
     family = dataclasses.replace(known, model_type=model_type, architecture=architecture)
     FAMILIES[model_type] = dataclasses.replace(
-        family, read=read, body=parent + dot, other_modules=other_modules, inside=None
+        family, read=read, body=parent + dot, other_modules=other_modules, inside=()
     )
 
 

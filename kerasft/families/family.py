@@ -1,5 +1,6 @@
 """What a family must say about itself."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -27,14 +28,17 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)
     # The modules whose names depend on the config.
     other_modules: Callable[[Spec], Mapping[str, str]] | None = None
-    # The type of the multimodal model that holds this one as its `text_config`.
-    inside: str | None = None
+    # The types of the multimodal models that hold this one as their `text_config`; what they call
+    # it; and the defaults that it has there.
+    inside: tuple[str, ...] = ()
+    inner_name: str = "language_model."
+    inner_defaults: Mapping[str, Any] = field(default_factory=dict)
     # Whether transformers' `AutoModelForCausalLM` takes the text model out of that one.
     opens_alone: bool = False
     # Other names under which a file may hold the embedding, or a copy of it.
     embedding_copies: tuple[str, ...] = ()
-    # Its class here, and the end of its automatic class's name in transformers.
-    task: Literal["CausalLM", "Seq2SeqLM"] = "CausalLM"
+    # Its class here.
+    task: Literal["CausalLM", "Seq2SeqLM", "TextClassifier"] = "CausalLM"
     # Whether an adapter may train the embedding or some of its rows.
     adapts_tables: bool = True
     # Whether its released models' activations stay within float16's range.
@@ -53,6 +57,14 @@ class Family:
     stacks_adapters: bool = False
     # As `stores_inputs_first`, for the experts alone.
     experts_inputs_first: bool = False
+    # Whether its encoder takes pictures and sound, through towers that are part of the backbone.
+    has_senses: bool = False
+    # From a config as it is held here to the one that an export has.
+    as_stored: Callable[[Mapping[str, Any]], dict[str, Any]] = dict
+
+    @property
+    def classifies(self) -> bool:
+        return self.task == "TextClassifier"
 
     def spec(self, fields: Mapping[str, Any]) -> Spec:
         config = Config(fields)
@@ -62,6 +74,10 @@ class Family:
         if fields.get("auto_map") and fields.get("architectures") != [self.architecture]:
             config.refuse("auto_map", "The model is its own code, which kerasft never runs")
         return self.read(config)
+
+    def is_other_part(self, name: str) -> bool:
+        """Whether a module or a tensor of a multimodal model is outside the text model."""
+        return bool(self.inside and re.search(self.buffers, f"{name}."))
 
     def module(self, path: str) -> str:
         if path not in self.modules:
@@ -80,3 +96,8 @@ class Family:
         """A layer's, in each of those blocks and for each expert."""
         module = self.adapter_module(path)
         return [module.format(block, expert) for block in blocks for expert in range(experts or 1)]
+
+
+def other_name(name: str) -> str:
+    """One spelling for a module or a tensor of another part, whichever version named it."""
+    return name.removeprefix("model.").replace(".vision_model.", ".")

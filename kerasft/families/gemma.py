@@ -85,6 +85,6 @@ GEMMA3 = Family(
     MODULES | OUTPUT_NORMS,
     buffers=r"(^|\.)(vision_tower|multi_modal_projector)\.",
     renames={r"^language_model\.": "", r"^model\.language_model\.": "model."},
-    inside="gemma3",
+    inside=("gemma3",),
     fits_float16=False,
 )

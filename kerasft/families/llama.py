@@ -17,4 +17,14 @@ def _read(config: Config) -> Spec:
     )
 
 
-LLAMA = Family("llama", "LlamaForCausalLM", _read, "model.", MODULES)
+LLAMA = Family(
+    "llama",
+    "LlamaForCausalLM",
+    _read,
+    "model.",
+    MODULES,
+    buffers=r"rotary_emb\.inv_freq$|(^|\.)(vision_model|connector)\.",
+    renames={r"^model\.text_model\.": "model."},
+    inside=("idefics3", "smolvlm"),
+    inner_name="text_model.",
+)

@@ -39,7 +39,7 @@ MISTRAL = Family(
     MODULES,
     buffers=r"rotary_emb\.inv_freq$|(^|\.)(vision_tower|multi_modal_projector)\.",
     renames={r"^language_model\.": "", r"^model\.language_model\.": "model."},
-    inside="mistral3",
+    inside=("mistral3",),
 )
 MINISTRAL3 = replace(
     MISTRAL, model_type="ministral3", architecture="Ministral3ForCausalLM", read=_read_3

@@ -28,4 +28,14 @@ def _read_3(config: Config) -> Spec:
 
 
 QWEN2 = Family("qwen2", "Qwen2ForCausalLM", _read_2, "model.", MODULES)
-QWEN3 = Family("qwen3", "Qwen3ForCausalLM", _read_3, "model.", MODULES)
+QWEN3 = Family(
+    "qwen3",
+    "Qwen3ForCausalLM",
+    _read_3,
+    "model.",
+    MODULES,
+    buffers=r"rotary_emb\.inv_freq$|(^|\.)visual\.",
+    renames={r"^model\.language_model\.": "model."},
+    inside=("qwen3_vl",),
+    inner_defaults={"rope_theta": 5e5, "max_position_embeddings": 128000},
+)

@@ -85,7 +85,7 @@ QWEN3_5 = Family(
     other_modules=_feed_forward,
     buffers=r"(^|\.)(visual|mtp)\.",
     renames={r"^model\.language_model\.": "model."},
-    inside="qwen3_5",
+    inside=("qwen3_5",),
     opens_alone=True,
     fits_float16=False,
 )
@@ -94,7 +94,7 @@ QWEN3_5_MOE = replace(
     model_type="qwen3_5_moe_text",
     architecture="Qwen3_5MoeForCausalLM",
     read=_read_sparse,
-    inside="qwen3_5_moe",
+    inside=("qwen3_5_moe",),
     stacks_experts=True,
     stacks_adapters=True,
 )
@@ -104,5 +104,5 @@ QWEN3_NEXT = replace(
     architecture="Qwen3NextForCausalLM",
     read=_read_next,
     modules=_modules(qkvz="in_proj_qkvz", rate_and_step="in_proj_ba"),
-    inside=None,
+    inside=(),
 )

@@ -3,13 +3,14 @@
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kerasft.families.config import Config
-from kerasft.modeling.settings import Rotary
+from kerasft.modeling.settings import Rotary, RotarySource
 
 Frequencies = NDArray[np.float32]
 LAYER_TYPES = ("full_attention", "sliding_attention")
@@ -69,22 +70,24 @@ def read_rotary(
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
     name = "original_max_position_embeddings"
     original, plain = config.size(name, rope.size(name, context_length)), np.reciprocal(periods)
+    rotary = Rotary(_floats(plain))
     match kind:
         case "proportional":  # Only the fastest pairs of a whole head turn.
             turns = np.arange(len(plain)) < share * head_dim // 2
-            return Rotary(_floats(plain * turns / np.float32(rope.positive("factor", 1.0))))
+            rotary = Rotary(_floats(plain * turns / np.float32(rope.positive("factor", 1.0))))
         case "linear":
-            return Rotary(_floats(plain / rope.positive("factor")))
+            rotary = Rotary(_floats(plain / rope.positive("factor")))
         case "llama3":
-            return Rotary(_floats(_llama3(plain, rope, original)))
+            rotary = Rotary(_floats(_llama3(plain, rope, original)))
         case "yarn":
-            return _yarn(periods, rope, theta, original, context_length)
+            rotary = _yarn(periods, rope, theta, original, context_length)
         case "longrope":
-            return _longrope(periods, rope, original, context_length)
+            rotary = _longrope(periods, rope, original, context_length)
         case _ if kind != "default":
             known = "default, linear, llama3, yarn, longrope and proportional"
             rope.refuse(key, f"kerasft implements {known}")
-    return Rotary(_floats(plain))
+    factor = 1.0 if kind == "default" else rope.positive("factor", context_length / original)
+    return replace(rotary, source=RotarySource(kind, float(theta), float(factor), original))
 
 
 def _floats(frequencies: NDArray[np.floating]) -> tuple[float, ...]:

@@ -6,19 +6,16 @@ from typing import Any
 
 from kerasft.families.family import Family
 
-# What turns pictures into the model's inputs.
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _TEXT = "language_model."
-# As PEFT's `exclude_modules`, which keeps a name such as `q_proj` from matching in a vision tower.
-OTHER_MODULES = r"(?!(.*\.)?(language_model\.|lm_head$)).*"
 
 
 def holds(config: Mapping[str, Any], family: Family) -> bool:
-    return family.inside is not None and config.get("model_type") == family.inside
+    return config.get("model_type") in family.inside
 
 
-def is_other_part(name: str, family: Family) -> bool:
-    return family.inside is not None and bool(re.search(family.buffers, f"{name}."))
+def other_modules(family: Family) -> str:
+    """As PEFT's `exclude_modules`, which keeps a name such as `q_proj` from matching in a tower."""
+    return rf"(?!(.*\.)?({re.escape(family.inner_name)}|lm_head$)).*"
 
 
 def text_name(name: str, family: Family) -> str:
@@ -33,7 +30,7 @@ def text_name(name: str, family: Family) -> str:
 def live_name(name: str, family: Family) -> str:
     """What transformers calls a text model's module, once it has loaded the whole model."""
     inside = name.removeprefix(family.body)
-    return name if inside == name else f"{family.body}{_TEXT}{inside}"
+    return name if inside == name else f"{family.body}{family.inner_name}{inside}"
 
 
 def spellings(name: str, family: Family) -> list[str]:
@@ -63,11 +60,6 @@ def for_either(config: Mapping[str, Any]) -> dict[str, Any]:
     return {name: shortened(value) if name in lists else value for name, value in config.items()}
 
 
-def other_name(name: str) -> str:
-    """One spelling for a module or a tensor of another part, whichever version named it."""
-    return name.removeprefix("model.").replace(".vision_model.", ".")
-
-
 def stored_head(stored_embedding: str) -> str:
     return _TEXT * stored_embedding.startswith(_TEXT) + "lm_head.weight"
 
@@ -77,4 +69,5 @@ def trained_config(source: Mapping[str, Any], size: int, tied: bool, dtype: str)
     typed, tying = {"dtype": dtype, "torch_dtype": dtype}, {"tie_word_embeddings": tied}
     parts = {k: v | typed for k, v in source.items() if k.endswith("_config") and type(v) is dict}
     parts["text_config"] = parts.get("text_config", typed) | tying | {"vocab_size": size}
-    return {**source, **parts, **typed, **tying}
+    repeated = {"vocab_size": size} if "vocab_size" in source else {}
+    return {**source, **parts, **typed, **tying, **repeated}

@@ -10,8 +10,8 @@ from tokenizers import processors
 
 from kerasft._internal.errors import InputError
 from kerasft.data.tokenizer import Tokenizer
-from kerasft.families import family_of
-from kerasft.formats import vocabularies
+from kerasft.families import family_of, unified_io
+from kerasft.formats import unified_io_tokenizer, vocabularies
 from kerasft.formats.keras_nlp import sentence_pieces
 from kerasft.formats.source import ModelSource, open_source
 
@@ -23,6 +23,8 @@ def load(name: str | os.PathLike[str], config: Mapping[str, Any]) -> Tokenizer:
     path = Path(name).expanduser()
     if path.name == "tokenizer.json":
         path = path.parent
+    if path.is_file() and unified_io.describes(config):
+        return unified_io_tokenizer.from_pieces(path, config)
     if path.is_file() and config.get("is_encoder_decoder"):
         return _from_pieces(path, config)
     is_folder = path.is_dir() and not (path / "run.yaml").is_file()
@@ -33,6 +35,8 @@ def load(name: str | os.PathLike[str], config: Mapping[str, Any]) -> Tokenizer:
 
 
 def of_source(source: ModelSource, config: Mapping[str, Any]) -> Tokenizer | None:
+    if unified_io.describes(config):
+        return unified_io_tokenizer.found_by(source.find, config)
     if tokenizer := Tokenizer.from_files(source.find, config):
         return tokenizer
     pieces = config.get("is_encoder_decoder") and source.find("spiece.model")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kerasft._internal.errors import InputError
 from kerasft.distribution import hosts
+from kerasft.families import classifying
 from kerasft.families.family import Family
 from kerasft.formats import own_codes, peft, stacked_experts
 from kerasft.formats.dealing import Dealt
@@ -176,12 +177,14 @@ def by_full_name(stored: Mapping[str, Stored], family: Family, tied: bool) -> di
     for pattern, replacement in family.renames.items():
         stored = {re.sub(pattern, replacement, name): tensor for name, tensor in stored.items()}
     stored = stacked_experts.apart(stored, family)
+    if family.classifies:  # Its own head is read apart, and a language model's not at all.
+        stored = {name: t for name, t in stored.items() if name not in (head, classifying.SCORES)}
     prefix = "" if any(name.startswith(family.body) for name in stored) else family.body
     tensors = {name if name == head else prefix + name: t for name, t in stored.items()}
     for name in filter(tensors.__contains__, (*family.embedding_copies, *[head] * tied)):
         copy = tensors.pop(name)
         first = tensors.setdefault(embedding, copy)
-        if first is not copy and not np.array_equal(_whole(first), _whole(copy)):
+        if first is not copy and not np.array_equal(whole(first), whole(copy)):
             fault = f"{name} in {copy.file} differs from {embedding}."
             raise InputError(
                 f"config.json has tie_word_embeddings = true, but {fault} Set it to false to use "
@@ -192,7 +195,7 @@ def by_full_name(stored: Mapping[str, Stored], family: Family, tied: bool) -> di
     return tensors
 
 
-def _whole(tensor: Stored) -> NDArray[Any]:
+def whole(tensor: Stored) -> NDArray[Any]:
     return tensor.receive() if isinstance(tensor, Dealt) else tensor.map()
 
 

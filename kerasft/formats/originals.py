@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kerasft._internal.files import read_json
+from kerasft.data.pictures import files as processor_files
 from kerasft.families.family import Family
 from kerasft.formats import multimodal
 from kerasft.formats.source import ModelSource
@@ -28,7 +29,7 @@ class Original:
     @classmethod
     def of(cls, source: ModelSource, tensors: Mapping[str, Stored], family: Family) -> "Original":
         whole = whole_config(source, family)
-        names = multimodal.PROCESSOR_FILES if whole else ()
+        names = processor_files.NAMES if whole else ()
         processor = tuple(filter(None, map(source.find, names)))
         paths = {*processor, *(tensor.file for tensor in tensors.values())}
         return cls(

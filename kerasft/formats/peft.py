@@ -22,6 +22,8 @@ BASE = "base"
 # How the base was quantized in training. PEFT would warn of another key in its own config.
 QUANTIZATION = "base_quantization.json"
 QUANTIZATION_VERSION = 1
+CLASSIFYING = "SEQ_CLS"
+_TASK_TYPES = {"CausalLM": "CAUSAL_LM", "Seq2SeqLM": "SEQ_2_SEQ_LM", "TextClassifier": CLASSIFYING}
 _TOKENS, _SAVED, _TYING = "trainable_token_indices", "modules_to_save", "ensure_weight_tying"
 
 # Options that are read, or that change nothing once an adapter is trained. Any other must be off.
@@ -173,7 +175,7 @@ def adapter_config(
     }
     return {name: value for name, value in options.items() if value} | {
         "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM" if family.task == "Seq2SeqLM" else "CAUSAL_LM",
+        "task_type": _TASK_TYPES[family.task],
         "base_model_name_or_path": base.name,
         "revision": base.revision,
         "r": lora.rank,

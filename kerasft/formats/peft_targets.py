@@ -66,7 +66,7 @@ def adapted_tables(config: Mapping[str, Any], family: Family) -> list[str]:
 def saved_modules(config: Mapping[str, Any], family: Family) -> tuple[str, ...]:
     """Those of `modules_to_save` that are in the text model, by its own names."""
     names = config.get("modules_to_save") or ()
-    names = [name for name in names if not multimodal.is_other_part(name, family)]
+    names = [name for name in names if not family.is_other_part(name)]
     own = (multimodal.text_name(name, family) for name in names)
     return tuple(dict.fromkeys(re.sub(r"^.*\.\d+\.", "", name) for name in own))
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +10,29 @@ from etils import epath
 
 from kerasft._internal.errors import InputError
 from kerasft._internal.files import read_json
+from kerasft._internal.notices import notify
+from kerasft.data.class_labels import Classes
 from kerasft.data.framing import framing_of
 from kerasft.data.tokenizer import Tokenizer
-from kerasft.families import ENCODER_DECODERS, family_of, t5, text_config
+from kerasft.families import ENCODER_DECODERS, family_of, t5, text_config, unified_io
 from kerasft.families.config import Config
 from kerasft.families.family import Family
 from kerasft.families.spec import Spec
-from kerasft.formats import bases, checkpoints, named_tokenizers, peft, quantized, vocabularies
+from kerasft.families.towers import Vision, vision_of
+from kerasft.formats import (
+    bases,
+    checkpoints,
+    classifiers,
+    named_tokenizers,
+    peft,
+    quantized,
+    vocabularies,
+)
 from kerasft.formats.keras_nlp import KerasPreset, is_preset
+from kerasft.formats.originals import whole_config
 from kerasft.formats.source import ModelSource, open_source
-from kerasft.formats.t5x import as_t5, index
+from kerasft.formats.t5x import index
+from kerasft.formats.t5x import models as t5x_models
 from kerasft.formats.tensor_files import Stored, open_tensors
 from kerasft.planning.hardware import Hardware
 
@@ -35,7 +48,7 @@ Opener = Callable[[ModelSource, str], dict[str, Stored]]
 def open_weights(source: ModelSource, opener: Opener = open_tensors) -> dict[str, Stored]:
     """A model's tensors, unread, by transformers' names. `opener` is for safetensors files."""
     if source.is_folder and (t5x := index.find_model(source.name)):
-        return as_t5.tensors(t5x)
+        return t5x_models.tensors(t5x)
     config = read_json(found) if (found := source.find("config.json")) else {}
     if is_preset(config):
         return KerasPreset(source).weights()
@@ -52,6 +65,7 @@ class Preset:
         checkpoints: Those to try in turn, if the weights are a checkpoint's.
         is_part: Whether this is the text model of a multimodal one.
         is_untied: Whether the adapter gives a head of its own to a base that has none.
+        has_new_head: Whether it is a classifier whose head is not in its files.
     """
 
     def __init__(
@@ -66,7 +80,7 @@ class Preset:
 
     def _open(self, preset: "str | os.PathLike[str] | keras.Model") -> None:
         self.adapter_config: dict[str, Any] | None = None
-        self.is_part = self.is_untied = False
+        self.is_part = self.is_untied = self.has_new_head = False
         self.saved_dtype: str | None = None
         self.saved_quantize: str | None = None
         self.frozen_blocks = 0
@@ -85,7 +99,7 @@ class Preset:
             return
         if t5x := index.find_model(preset):
             self.source = self.base = ModelSource(str(t5x))
-            self.config = t5.completed(as_t5.config(t5x), self._has_head)
+            self.config = self._completed(t5x_models.config(t5x))
             return
         self.source = self.base = open_source(preset)
         if found := self.source.find(peft.CONFIG):
@@ -98,14 +112,21 @@ class Preset:
         self._keras = KerasPreset(self.base) if is_preset(config) else None
         self.config = self._keras.config if self._keras else text_config(config)
         self.is_part = not self._keras and self.config is not config
-        if self.config.get("model_type") in list(ENCODER_DECODERS):
-            self.config = t5.completed(self.config, self._has_head)
+        self.config = self._completed(self.config)
         if method := quantized.method_of(self.config):
             own = quantized.own_scheme(method, self.config, self.family.spec(self.config))
             self.saved_quantize = self.saved_quantize or own
+        if self.adapter_config and self.adapter_config.get("task_type") == peft.CLASSIFYING:
+            self.config = classifiers.config_of_adapter(self.source, self.config)
+            self.adapter_config = classifiers.without_head(self.adapter_config)
         if self.adapter_config and self.family.spec(self.config).tied_head:
             self.is_untied = peft.unties(self.adapter_config, self.source, self.family)
             self.config = self.config | ({"tie_word_embeddings": False} if self.is_untied else {})
+
+    def _completed(self, config: dict[str, Any]) -> dict[str, Any]:
+        if config.get("model_type") in list(ENCODER_DECODERS):
+            return t5.completed(config, self._has_head)
+        return unified_io.completed(config) if unified_io.describes(config) else config
 
     def _has_head(self) -> bool:
         """A hub's weights are not fetched to tell: every released T5 that may have one does."""
@@ -136,6 +157,36 @@ class Preset:
             )
         self.frozen_blocks = blocks or 0
 
+    @property
+    def classes(self) -> Classes | None:
+        return Classes.of_config(self.config) if self.family.classifies else None
+
+    def classify(self, names: Sequence[str] | int | None, problem_type: Any = None) -> None:
+        """Makes it a classifier. One that is already keeps its head, if the classes are its own."""
+        if not (own := self.classes) and names is None:
+            raise InputError(
+                f"{self.source.name} is a language model, so its new head needs class_names, or "
+                "num_classes. For a number or a reward, that is 1."
+            )
+        if own and names in (None, len(own.names), list(own.names)):
+            asked = Classes(own.names, problem_type or own.problem_type)
+        else:
+            asked = Classes.named(names or 0, problem_type)
+        if own and own.names not in (asked.names, Classes.named(len(asked.names)).names):
+            if set(own.names) == set(asked.names):
+                raise InputError(
+                    f"{self.source.name} has these classes in another order: "
+                    f"{', '.join(own.names)}. Leave out class_names."
+                )
+            notify(f"{self.source.name} gives {own.describe()}, so it gets a new head.")
+            own = None
+        padding_id = self.config.get("pad_token_id")
+        if not own:
+            self.has_new_head = True
+            padding_id = self.tokenizer.padding_id() if self.tokenizer else padding_id
+        self.config = classifiers.config_for(self.config, asked, padding_id)
+        vars(self).pop("spec", None)
+
     def dtype(self, asked: str | None, hardware: Hardware) -> str:
         """What it is loaded in. A live model could not be read again for the weights that train."""
         usual = hardware.default_dtype(self.family.fits_float16)
@@ -144,6 +195,10 @@ class Preset:
 
     def weights(self, opener: Opener = open_tensors) -> dict[str, Stored]:
         return self._keras.weights() if self._keras else open_weights(self.base, opener)
+
+    def vision(self) -> Vision:
+        """Refuses a model that cannot take pictures."""
+        return vision_of(whole_config(self.base, self.family), self.family, self.spec)
 
     @property
     def has_files(self) -> bool:
@@ -176,6 +231,13 @@ class Preset:
         """One that is rebuilt from a bare vocabulary is not this: another may take its place."""
         if self.checkpoints:
             return Tokenizer.from_texts(self._files, self.config)
+        if (found := self._stored_tokenizer()) and self.is_part:
+            found.read_processor(self.source.find)
+            if not found.sees_pictures:
+                found.read_processor(self.base.find)
+        return found
+
+    def _stored_tokenizer(self) -> Tokenizer | None:
         if self.base != self.source and (
             own := Tokenizer.from_files(self.source.find, self.config)
         ):

@@ -65,15 +65,24 @@ def strip_checkpoint(copy: Path) -> None:
         base = public_source(ModelSource(**origin["source"]))
         origin["source"] = vars(base or ModelSource("a local folder"))
     record["model"]["origin"], record["run"] = origin, without_paths(record["run"])
-    # Samples are rows of the data, and a model's replies may repeat others.
     states = record["callbacks"].items()
-    record["callbacks"] = {k: v for k, v in states if not {"prompts", "replies"} <= v.keys()}
+    record["callbacks"] = {k: _without_completions(v) for k, v in states if not _are_samples(v)}
     record["files"] = checkpoints.digest(texts)
     write_json(copy / "files" / "files.json", texts)
     write_record(copy, record)
     # Orbax says in each where it saved.
     for mark in list(copy.rglob(checkpoints.COMMIT_MARK)):
         write_text(mark, "")
+
+
+def _are_samples(state: dict[str, Any]) -> bool:
+    """They are rows of the data, and a model's replies may repeat others."""
+    return {"prompts", "replies"} <= state.keys()
+
+
+def _without_completions(state: dict[str, Any]) -> dict[str, Any]:
+    """GRPO's come with their prompts, as text and as token ids."""
+    return {key: value for key, value in state.items() if key != "grpo_completions"}
 
 
 def with_own_paths(fetched: Record, own: Record) -> Record:

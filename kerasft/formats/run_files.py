@@ -17,7 +17,7 @@ BEST = ":best"
 LOCK = ".run.lock"
 # The settings that may name a file or a folder.
 PATHS = (
-    *("model", "base_model", "tokenizer", "chat_template"),
+    *("model", "base_model", "tokenizer", "chat_template", "teacher"),
     *("data", "eval_data", "output_dir", "checkpoint_dir"),
 )
 

@@ -10,6 +10,9 @@ from kerasft.data.tokenizer import Tokenizer
 from kerasft.families.spec import Spec
 from kerasft.generation.prompts import Prompt, read_prompts
 
+# A user's: a text, or parts with pictures.
+Content = str | list[dict[str, Any]]
+
 
 class Turn(NamedTuple):
     prompt: Prompt
@@ -37,12 +40,12 @@ class Conversation:
         self._tokenizer, self._spec, self._max_new_tokens = tokenizer, spec, max_new_tokens
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._variables = variables
-        self._exchanges: list[tuple[str, str]] = []
+        self._exchanges: list[tuple[Content, str]] = []
         self.context = spec.position_limit or tokenizer.context_length
         # What would fail every turn fails now, before any weight is read.
         self._turn("Hi", dropped=0, subject="The system prompt" if system else "The chat template")
 
-    def ask(self, text: str) -> Turn:
+    def ask(self, text: Content) -> Turn:
         """Drops the oldest exchanges if the reply needs their room. A refusal drops none."""
         dropped = 0
         if self.context:
@@ -62,13 +65,13 @@ class Conversation:
             )
         return turn
 
-    def add(self, text: str, reply: str) -> None:
+    def add(self, text: Content, reply: str) -> None:
         self._exchanges.append((text, reply))
 
     def clear(self) -> None:
         self._exchanges.clear()
 
-    def _turn(self, text: str, dropped: int, subject: str) -> Turn:
+    def _turn(self, text: Content, dropped: int, subject: str) -> Turn:
         prompt = self._prompt(text, dropped)
         if self.context and len(prompt.ids) >= self.context:
             raise InputError(
@@ -77,8 +80,8 @@ class Conversation:
             )
         return Turn(prompt, prompt.limit(self._spec, self._max_new_tokens, self.context))
 
-    def _prompt(self, text: str, dropped: int) -> Prompt:
-        messages = list(self._system)
+    def _prompt(self, text: Content, dropped: int) -> Prompt:
+        messages = list[dict[str, Any]](self._system)
         for asked, reply in self._exchanges[dropped:]:
             messages += {"role": "user", "content": asked}, {"role": "assistant", "content": reply}
         messages.append({"role": "user", "content": text})

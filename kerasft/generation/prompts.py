@@ -1,8 +1,9 @@
 """From the prompts that `generate` accepts to token ids, and from new ids back to replies."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,12 @@ from kerasft._internal.errors import InputError, require_at_least
 from kerasft.data import fields
 from kerasft.data.chats.messages import Chat, parse_messages, parse_tools
 from kerasft.data.encoding import encode_prompt
+from kerasft.data.pictures import views
+from kerasft.data.pictures.picture import Picture
+from kerasft.data.pictures.placing import Gallery, placed
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.families.spec import Spec
+from kerasft.generation.sampling import Stops
 
 _MOST_NEW_TOKENS = 2**20
 
@@ -23,6 +28,12 @@ class Prompt:
     ids: list[int]
     # Set if the prompt was text, and so the reply should be.
     tokenizer: Tokenizer | None = None
+    # Those that its negative ids stand for, which it keeps loaded.
+    pictures: Sequence[Picture] = field(init=False, default=())
+
+    def __post_init__(self) -> None:
+        if -(2**31) <= min(self.ids, default=0) < 0 <= max(self.ids) < 2**31:
+            object.__setattr__(self, "pictures", views.pictures_in(self.ids))
 
     def limit(self, spec: Spec, max_new_tokens: int | None, max_length: int | None) -> int:
         """The most tokens that may follow."""
@@ -38,18 +49,21 @@ class Prompt:
         limit = min([wanted, *(total - used for total in totals)])
         if limit > _MOST_NEW_TOKENS:
             raise InputError(
-                f"A reply may have up to {_MOST_NEW_TOKENS:,} tokens, and room is set aside for "
-                f"all that are asked for. Received: {limit:,}. Lower max_new_tokens."
+                f"A reply may have up to {_MOST_NEW_TOKENS:,} tokens. Received: {limit:,}. "
+                "Lower max_new_tokens."
             )
         return limit
 
-    def reply(self, new: list[int], stop_ids: Sequence[int]) -> str | list[int]:
+    def reply(self, new: list[int], stops: Stops) -> str | list[int]:
+        """A text is without the token or the string that ended it."""
         if self.tokenizer is None:
             return new
-        new = new[:-1] if new[-1] in stop_ids else new
+        new = new[:-1] if new[-1] in stops.ids else new
         before = [] if self.tokenizer.chat_template else self.tokenizer.framing.context(self.ids)
         # Decoded alone, a continuation loses its leading space with some tokenizers.
-        return self.tokenizer.decode(before + new)[len(self.tokenizer.decode(before)) :]
+        return stops.before(
+            self.tokenizer.decode(before + new)[len(self.tokenizer.decode(before)) :]
+        )
 
 
 def read_prompts(
@@ -88,12 +102,14 @@ def _read(
         if (tools or variables) and isinstance(value, str):
             value = [{"role": "user", "content": value}]
         if not isinstance(value, str):
-            value = Chat(parse_messages(value, "messages"), tools, variables)
+            chat = Chat(parse_messages(value, "messages"), tools, variables)
+            gallery = Gallery(Path(), hears=tokenizer.framing.has_senses)
+            value = placed(chat, (), gallery if tokenizer.sees_pictures else None)
         prompt = Prompt(encode_prompt(tokenizer, value), tokenizer)
     if not prompt.ids:
         raise InputError("A prompt is empty. Give it at least one token.")
-    spec.require_token(min(prompt.ids))
     spec.require_token(max(prompt.ids))
+    spec.require_token(min(views.as_tokens(prompt.ids)))
     return prompt
 
 

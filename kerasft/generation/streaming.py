@@ -1,8 +1,9 @@
 """Turns a reply's tokens into text as they come, and never gives text that would later change."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from kerasft.generation.prompts import Prompt
+from kerasft.generation.sampling import Stops
 from kerasft.planning import budget
 
 # No vocabulary has this character, so it is spelled in bytes if the tokenizer has them.
@@ -19,9 +20,9 @@ class Stream:
         is_cut: Whether the tokens ran out before the model ended its reply.
     """
 
-    def __init__(self, prompt: Prompt, tokens: Iterable[int], stop_ids: Sequence[int]) -> None:
+    def __init__(self, prompt: Prompt, tokens: Iterable[int], stops: Stops) -> None:
         assert prompt.tokenizer is not None
-        self._prompt, self._tokens, self._stop_ids = prompt, tokens, stop_ids
+        self._prompt, self._tokens, self._stops = prompt, tokens, stops
         self._stray_byte = prompt.tokenizer.encode(_UNKNOWN)[-1:]
         self.is_cut = False
 
@@ -34,15 +35,15 @@ class Stream:
                 piece = self._settled(new, given)
                 given += len(piece)
                 yield piece
-        self.is_cut = new[-1] not in self._stop_ids
-        yield self._text(new)[given:]
+        self.is_cut = not self._stops.end(new)
+        yield self._stops.before(self._text(new))[given:]
 
     def _settled(self, new: list[int], start: int) -> str:
         """The text from `start` on, up to where a next token could complete it or spoil it."""
         text, spoiled = self._text(new)[start:], self._text(new + self._stray_byte)[start:]
         while not spoiled.startswith(text):
             text = text[:-1]
-        return text.rstrip("\N{REPLACEMENT CHARACTER}")
+        return self._stops.certain(text.rstrip("\N{REPLACEMENT CHARACTER}"))
 
     def _text(self, new: list[int]) -> str:
-        return str(self._prompt.reply(new, self._stop_ids))
+        return str(self._prompt.reply(new, Stops(self._stops.ids)))

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +72,9 @@ class Heads(NamedTuple):
 
 
 class Attention(Mixer):
+    caches_by_slot = True
+    linear: ClassVar[type[Projection]] = Projection
+
     def __init__(
         self, path: LayerPath, width: int, settings: AttentionSettings, has_projections: bool = True
     ) -> None:
@@ -87,14 +90,14 @@ class Attention(Mixer):
         s, embed = self.settings, ("embed", self.width)
         queries, keys = s.heads * s.head_dim, s.kv_heads * s.head_dim
         if s.fused:
-            self.qkv = Projection(path / "qkv", embed, ("heads", queries + 2 * keys), s.bias)
+            self.qkv = self.linear(path / "qkv", embed, ("heads", queries + 2 * keys), s.bias)
         else:
             with_gates = "heads", queries * (1 + s.gated)
-            self.query = Projection(path / "query", embed, with_gates, s.bias)
-            self.key = Projection(self._of_keys(path / "key"), embed, ("heads", keys), s.bias)
+            self.query = self.linear(path / "query", embed, with_gates, s.bias)
+            self.key = self.linear(self._of_keys(path / "key"), embed, ("heads", keys), s.bias)
         if not (s.fused or s.values_from_keys):
-            self.value = Projection(self._of_keys(path / "value"), embed, ("heads", keys), s.bias)
-        self.out = Projection(path / "out", ("heads", queries), embed, s.output_bias)
+            self.value = self.linear(self._of_keys(path / "value"), embed, ("heads", keys), s.bias)
+        self.out = self.linear(path / "out", ("heads", queries), embed, s.output_bias)
         if s.key_norm:
             by_head = s.norm_by_head and ("head_dim", s.head_dim)
             self.query_norm = Norm(path / "query_norm", by_head or ("heads", queries), s.key_norm)
@@ -104,7 +107,8 @@ class Attention(Mixer):
         return path
 
     def prepare(self, context: Context) -> Callable[[Array], Rotation | None]:
-        return rotations(context.positions, context.lengths, self.settings.rotaries)
+        own = context.positions if context.rotary_positions is None else context.rotary_positions
+        return rotations(own, context.lengths, self.settings.rotaries)
 
     def init_cache(self, scope: Scope, context: Context, capacity: int) -> dict[str, Array]:
         """As `attend_to_cache` takes them."""
@@ -112,18 +116,20 @@ class Attention(Mixer):
         zeros = scope.distribution.constrain(jnp.zeros(shape, scope.dtype), _CACHE_AXES)
         return {"keys": zeros.swapaxes(2, 3), "values": zeros}
 
+    def cache_bytes(self, capacity: int, itemsize: int) -> int:
+        return 2 * self.settings.kv_heads * self.settings.head_dim * capacity * itemsize
+
     def forward(
         self, x: Array, scope: Scope, context: Context, cache: Cache | None
     ) -> tuple[Array, Cache | None]:
         query, key, value, gate = self._project(x, x, scope)
         query, key = self._positioned(query, scope, context), _turned(key, scope, context)
         key = key.astype(x.dtype)
-        cache = cache and _write(
-            cache, context.decoding.slot if context.decoding else 0, key, value
-        )
         if cache and context.decoding:
+            cache = _write_at(cache, context.decoding.slots, key, value)
             mixed = self._attend_to_cache(query, scope, context, cache)
         else:
+            cache = cache and _write(cache, key, value)
             mixed = self._attend((query, key, value), scope, context, context.mask)
         return self._combine(mixed if gate is None else mixed * jax.nn.sigmoid(gate), scope), cache
 
@@ -183,6 +189,10 @@ class Attention(Mixer):
         kernels = context.kernels if self.settings.may_fuse else context.kernels[-1:]
         kernel = next(kernel for kernel in kernels if kernel.takes(*needs))
         kernel = replace(kernel, score_cap=self.settings.score_cap)
+        has_window = any(self.settings.windows)
+        if mask and context.seen_early is not None and has_window >= context.early_needs_window:
+            inputs = *qkv, self._both_ways(mask, scope, context), dropout
+            return self._on_mesh(scope, Ring(kernel), inputs, (context.bias, self._sinks(scope)))
         if context.static_loops:
             windows: list[Any] = [context.variant]
         else:
@@ -193,6 +203,18 @@ class Attention(Mixer):
         return jax.lax.switch(
             kind, branches, (*qkv, mask, dropout), (context.bias, self._sinks(scope))
         )
+
+    def _both_ways(self, mask: Mask, scope: Scope, context: Context) -> Mask:
+        """A causal mask with this block's window, in which a picture's tokens see each other."""
+        assert context.seen_early is not None
+        places = jnp.arange(length := context.positions.shape[1])
+        first, last = places - context.seen_early, jnp.maximum(mask.last_query, places)
+        if any(windows := self.settings.windows):
+            window = jnp.array([each or 0 for each in windows])[scope.block]
+            first = jnp.where(window > 0, first, places) if context.early_needs_window else first
+            reach = length if context.is_tree else jnp.where(window > 0, window, length)
+            last = jnp.minimum(last, places + reach - 1)
+        return Mask(last, last - first + 1)
 
     def _sinks(self, scope: Scope) -> Array | None:
         return None if self.bias is None else scope.read(self.bias, "float32")
@@ -225,13 +247,13 @@ class Attention(Mixer):
 
     def _attend_to_cache(self, query: Array, scope: Scope, context: Context, cache: Cache) -> Array:
         assert context.decoding
-        (slot, seen), bias = context.decoding, context.bias
-        distances = jnp.arange(seen.shape[1]) - slot
+        (slots, seen), bias = context.decoding, context.bias
+        distances = jnp.arange(seen.shape[2]) - slots[..., None]
         if any(windows := self.settings.windows):
-            seen &= -distances < jnp.array([w or seen.shape[1] for w in windows])[scope.block]
+            seen &= -distances < jnp.array([w or seen.shape[2] for w in windows])[scope.block]
         if bias is not None:
             far = bias.shape[1] // 2
-            bias = bias[:, jnp.clip(distances, -far, far) + far]
+            bias = bias[:, jnp.clip(distances, -far, far) + far].swapaxes(0, 1)
         keys, values = cache.read("keys"), cache.read("values")
         cap, sinks = self.settings.score_cap, self._sinks(scope)
         return attend_to_cache(query, keys, values, seen, cap, bias, sinks)
@@ -262,6 +284,9 @@ class CrossAttention(Attention):
     def _ring(self, mesh: MeshShape) -> tuple[str, ...]:
         return ()
 
+    def _placed(self, key: Array, context: Context) -> Array:
+        return key
+
     def init_cache(self, scope: Scope, context: Context, capacity: int) -> dict[str, Array]:
         assert context.encoder
         return super().init_cache(scope, context, context.encoder.padding_mask.shape[1])
@@ -270,12 +295,13 @@ class CrossAttention(Attention):
         self, x: Array, scope: Scope, context: Context, cache: Cache | None
     ) -> tuple[Array, Cache | None]:
         assert context.encoder
-        states, visible, mask = context.encoder
+        states, visible, mask, _ = context.encoder
         query, key, value, _ = self._project(x, x if states is None else states, scope)
-        query = self._positioned(query, scope, context)
+        query, key = self._positioned(query, scope, context), self._placed(key, context)
         if cache:
-            cache = cache if states is None else _write(cache, 0, key, value)
-            mixed = attend_to_cache(query, cache.read("keys"), cache.read("values"), visible)
+            cache = cache if states is None else _write(cache, key, value)
+            keys, values = cache.read("keys"), cache.read("values")
+            mixed = attend_to_cache(query, keys, values, visible[:, None])
         else:
             own = scope.apart("cross_attention"), replace(context, bias=None)
             mixed = self._attend((query, key, value), *own, mask)
@@ -298,6 +324,15 @@ def _normed(x: Array, norm: Norm, scope: Scope) -> Array:
     return norm.forward(x.reshape(*x.shape[:2], -1, norm.scale.shape[-1]), scope).reshape(x.shape)
 
 
-def _write(cache: Cache, slot: Array | int, key: Array, value: Array) -> Cache:
-    cache = cache.write("keys", key.transpose(0, 2, 3, 1), (0, 0, 0, slot))
-    return cache.write("values", value.swapaxes(1, 2), (0, 0, slot, 0))
+def _write(cache: Cache, key: Array, value: Array) -> Cache:
+    return cache.write("keys", key.transpose(0, 2, 3, 1)).write("values", value.swapaxes(1, 2))
+
+
+def _write_at(cache: Cache, slots: Array, key: Array, value: Array) -> Cache:
+    """A slot past the end is not written."""
+    if slots.size == 1:  # For a scatter of one, XLA's CPU compiler would copy the cache.
+        slots, key, value = (jnp.repeat(x, 2, axis=1) for x in (slots, key, value))
+    turn, rows = cache.turn, jax.lax.broadcasted_iota(int, slots.shape, 0)
+    keys = cache.stacked["keys"].at[turn, rows, :, :, slots].set(key, mode="drop")
+    values = cache.stacked["values"].at[turn, rows, :, slots].set(value, mode="drop")
+    return cache._replace(stacked={"keys": keys, "values": values})

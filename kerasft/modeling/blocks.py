@@ -1,13 +1,14 @@
 """A block, which stands for a stack of equal ones."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kerasft._internal.errors import InputError
 from kerasft.modeling.cost import Conditions, Cost
 from kerasft.modeling.layer import HIDDEN, Layer
 from kerasft.modeling.mixer import Cache, Context, Mixer
@@ -104,6 +105,15 @@ class Block(Layer):
         assert self.layer_path.blocks
         return self.layer_path.blocks
 
+    def number_at(self, turn: Any) -> Any:
+        return self.numbers.start + turn * self.numbers.step
+
+    def contexts(self, context: Context) -> dict[str, Context]:
+        """Each mixer's own, by its key."""
+        return {
+            m.layer_path.key: replace(context, prepared=m.prepare(context)) for m in self.mixers()
+        }
+
     def cost(self, conditions: Conditions) -> Cost:
         layers = *self.mixers(), self._feed_forward, self.per_layer
         # A norm after the feed-forward layer needs that layer's output.
@@ -112,6 +122,11 @@ class Block(Layer):
 
     def init_caches(self, scope: Scope, context: Context, capacity: int) -> Caches:
         own = {m.layer_path.key: m.init_cache(scope, context, capacity) for m in self.mixers()}
+        if any(x.shape[:1] != (len(context.positions),) for x in jax.tree.leaves(own)):
+            raise InputError(
+                "Each array of a mixer's init_cache must have the rows as its first axis, since "
+                f"they start and end apart. Received: {jax.tree.map(jnp.shape, own)}."
+            )
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (self.depth, *x.shape)), own)
 
     def forward(
@@ -156,4 +171,6 @@ class Block(Layer):
             y += self.per_layer.forward(y, scope)
         if self.output_scale:
             y = self.output_scale.forward(y, scope)
+        if self._mixer and (more := contexts[self._mixer.layer_path.key].additions) is not None:
+            y += more.at[scope.block].get(mode="fill", fill_value=0)
         return Carry(scope.distribution.constrain(y, HIDDEN), caches, routing)

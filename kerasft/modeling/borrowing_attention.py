@@ -25,6 +25,9 @@ class BorrowingAttention(Attention):
     def init_cache(self, scope: Scope, context: Context, capacity: int) -> dict[str, Array]:
         return {}
 
+    def cache_bytes(self, capacity: int, itemsize: int) -> int:
+        return 0
+
     def forward(
         self, x: Array, scope: Scope, context: Context, cache: Cache | None
     ) -> tuple[Array, Cache | None]:

@@ -1,8 +1,8 @@
 """What turns a backbone's final states into a task's outputs."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -95,6 +95,8 @@ class Logits:
     scope: Scope
     targets: Array
     layout: LossLayout
+    # For the two cross-entropies.
+    temperature: float = 1.0
 
     def cross_entropy(self, weights: Array) -> tuple[Array, Array]:
         """The weighted sums of the targets' cross-entropy, and of those that had the top logit."""
@@ -104,35 +106,76 @@ class Logits:
         """The terms of those two sums, each `[rows, length]`. Places of weight 0 take no work."""
         return token_losses(*self._inputs, weights)
 
-    def map(self, function: Callable[..., Any], *others: "Logits | Array") -> Any:
+    def map(
+        self, function: Callable[..., Any], *others: "Logits | Array", where: Array | None = None
+    ) -> Any:
         """Gives `function` each chunk `[rows, places, vocabulary]`, and joins what it gives.
 
         It also gets the same places of the `others`: more logits, or arrays `[rows, length]`.
+        Given the batch's `target_weights` as `where`, it may skip other places, and give zeros.
         """
-        given, (rows, length) = (self, *others), self.hidden.shape[:2]
+        (rows, length), (found, order) = (
+            self.hidden.shape[:2],
+            self._chunks(function, others, where),
+        )
+
+        def joined(x: Array) -> Array:
+            x = x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length]
+            if order is None:
+                return x
+            return _along_rows(_padded(x, length - x.shape[1]), jnp.argsort(order, axis=1))
+
+        return jax.tree.map(joined, found)
+
+    def total(
+        self, function: Callable[..., Any], *others: "Logits | Array", where: Array | None = None
+    ) -> Any:
+        """As `map`, for a function that gives sums. They are added up, and pass no gradient."""
+        values, hidden = jax.lax.stop_gradient((self.scope.values, self.hidden))
+        fixed = replace(self, hidden=hidden, scope=replace(self.scope, values=values))
+        return jax.tree.map(lambda x: x.sum(0), fixed._chunks(function, others, where)[0])
+
+    def _chunks(
+        self, function: Callable[..., Any], others: Sequence[Any], where: Array | None
+    ) -> tuple[Any, Array | None]:
+        """Its results, stacked; and the order of each row's places, if the targets came first."""
+        given, (rows, length), most = (
+            (self, *others),
+            self.hidden.shape[:2],
+            self.layout.most_targets,
+        )
         size = max(self.layout.chunk * self.scope.distribution.shape.shards("rows") // rows, 1)
+        is_sorted = where is not None and (most is None or most < length)
+        order = jnp.argsort(jnp.asarray(where) == 0, axis=1, stable=True) if is_sorted else None
 
         def cut(x: Array) -> Array:
-            x = jnp.pad(x, [(0, 0), (0, -length % size)] + [(0, 0)] * (x.ndim - 2))
-            return x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1)
+            x = x if order is None else _along_rows(x, order[:, :most])
+            return (
+                _padded(x, -x.shape[1] % size).reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1)
+            )
 
-        @functools.partial(jax.checkpoint, prevent_cse=False)
         def of_chunk(parts: list[Array]) -> Any:
-            pairs = zip(given, parts, strict=True)
+            pairs = zip(given, parts, strict=False)
             return function(
                 *(g.head.forward(x, g.scope) if isinstance(g, Logits) else x for g, x in pairs)
             )
 
-        found = jax.lax.map(
-            of_chunk, [cut(g.hidden if isinstance(g, Logits) else g) for g in given]
-        )
-        return jax.tree.map(
-            lambda x: x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :length], found
-        )
+        def if_wanted(parts: list[Array]) -> Any:
+            zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_chunk, parts))
+            return jax.lax.cond(parts[-1].any(), of_chunk, lambda _: zeros, parts)
+
+        parts = [cut(g.hidden if isinstance(g, Logits) else g) for g in given]
+        # An accelerator would wait at a branch.
+        branches = where is not None and most is None
+        work = jax.checkpoint(if_wanted if branches else of_chunk, prevent_cse=False)
+        return jax.lax.map(work, [*parts, cut(jnp.asarray(where))] if branches else parts), order
 
     @functools.cached_property
     def _inputs(self) -> tuple[Chunking, Array, Array, Array | None, Array]:
         layer, scope, hidden, layout = self.head.table(), self.scope, self.hidden, self.layout
+        # Dividing the states divides the logits, and any cap with them.
+        cap = self.head.logit_cap and self.head.logit_cap / self.temperature
+        hidden = hidden if self.temperature == 1 else hidden / self.temperature
         by_token: Axes
         if layout.spread:
             by_token, by_entry = ("pooled_rows", None), "spread_vocabulary"
@@ -150,7 +193,15 @@ class Logits:
             layout.chunk,
             trains,
             layer.row_ids,
-            self.head.logit_cap,
+            cap,
             layout.most_targets,
         )
         return chunking, hidden, table, layer.own_rows(scope), self.targets
+
+
+def _padded(x: Array, extra: int) -> Array:
+    return jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2))
+
+
+def _along_rows(x: Array, places: Array) -> Array:
+    return jax.vmap(lambda row, own: row[own])(x, places)

@@ -30,6 +30,9 @@ class Lora:
     exceptions: tuple[tuple[str, int, float], ...] = ()
     # The name and shape of each tensor for a part that is not loaded, such as a vision tower.
     unloaded: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    # The targets and the modules to save that are in a vision tower, or in its projector.
+    tower_targets: tuple[str, ...] = ()
+    tower_saved: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.rank, int) or self.rank < 1:
@@ -44,6 +47,10 @@ class Lora:
     @property
     def name(self) -> str:
         return "rs" * self.use_rslora + ("DoRA" if self.use_dora else "LoRA")
+
+    @property
+    def names_tower(self) -> bool:
+        return bool(self.tower_targets or self.tower_saved)
 
     @property
     def scale(self) -> float:
@@ -67,4 +74,5 @@ class Lora:
 
     def as_json(self) -> dict[str, Any]:
         """Stored runs are compared by this, so what they lack is left out while it is unused."""
-        return {name: value for name, value in asdict(self).items() if value or name == "dropout"}
+        kept = ("dropout", "target_modules")
+        return {name: value for name, value in asdict(self).items() if value or name in kept}

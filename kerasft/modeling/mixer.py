@@ -4,9 +4,11 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array, lax
 
 from kerasft._internal.errors import InputError
+from kerasft.data.batch import Pictures
 from kerasft.distribution.rules import MeshShape
 from kerasft.modeling.cost import Conditions, Cost
 from kerasft.modeling.layer import Layer
@@ -17,10 +19,10 @@ from kerasft.ops.mask import Mask
 
 
 class Decoding(NamedTuple):
-    """Where the one new token of each row goes in a cache."""
+    """Where each row's new tokens go in a cache."""
 
-    slot: Array
-    # `[rows, capacity]`: the slots that hold a token of that row, this one among them.
+    slots: Array  # [rows, tokens]
+    # `[rows, tokens, capacity]`: the slots that hold each of them, or an earlier token of its row.
     filled: Array
 
 
@@ -29,6 +31,8 @@ class EncoderOutputs(NamedTuple):
     states: Array | None
     padding_mask: Array
     cross_mask: Mask | None = None
+    # Those of the states, if attention to them turns its keys.
+    positions: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,28 @@ class Context:
     recurrent_span: int = 1
     # By their blocks' numbers, the caches of the earlier mixers that lend them.
     lent: Mapping[int, "Cache"] = field(default_factory=dict)
+    # Until the tokens are embedded. The fields below then say what the blocks need of them.
+    pictures: Pictures | None = None
+    # In place of `positions` for rotation: one for each rotary pair, or one for all.
+    rotary_positions: Array | None = None
+    # How many places before itself each token is seen from; and whether only through a window.
+    seen_early: Array | None = None
+    early_needs_window: bool = False
+    # `[blocks, rows, length, width]`, to add after the first blocks.
+    additions: Array | None = None
+
+
+jax.tree_util.register_dataclass(
+    Context,
+    (
+        *("positions", "padding_mask", "lengths", "mask", "decoding", "bias", "encoder", "lent"),
+        *("pictures", "rotary_positions", "seen_early", "additions"),
+    ),
+    (
+        *("kernels", "is_tree", "prepared", "reach", "static_loops", "variant", "recurrent_span"),
+        "early_needs_window",
+    ),
+)
 
 
 class Cache(NamedTuple):
@@ -109,6 +135,8 @@ class Mixer(Layer):
     supports_prefix_sharing = False
     # Whether later blocks read its cache, which it is then given in training too.
     lends_cache = False
+    # Whether its cache has a slot for each token. It can then take several, or drop the last few.
+    caches_by_slot = False
 
     def __init__(self, path: LayerPath, width: int) -> None:
         super().__init__(path)
@@ -132,13 +160,17 @@ class Mixer(Layer):
         return None
 
     def init_cache(self, scope: Scope, context: Context, capacity: int) -> dict[str, Array]:
-        """One block's empty cache, for the context's rows and up to `capacity` tokens in each."""
+        """One block's empty cache, for up to `capacity` tokens. Each array has the rows first."""
         raise InputError(f"{type(self).__name__} cannot generate. Define its init_cache.")
 
     def cost(self, conditions: Conditions) -> Cost:
         """For `plan`. By default, that of its projections' outputs."""
         outputs = sum(weight.shape[-1] for weight in self.weights if weight.role is Role.KERNEL)
         return Cost(kept=outputs, live=2 * outputs)
+
+    def cache_bytes(self, capacity: int, itemsize: int) -> int:
+        """For `plan`: the size of one row of one block's cache."""
+        return 0
 
     def length_multiple(self, mesh: MeshShape) -> int:
         """What a row's length is padded to a multiple of."""

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -55,18 +55,19 @@ class MLPSettings:
 
 class MLP(Layer):
     has_input_norm = False
+    linear: ClassVar[type[Projection]] = Projection
 
     def __init__(self, path: LayerPath, width: int, settings: MLPSettings) -> None:
         super().__init__(path)
         self.settings = s = settings
         outer, inner = ("embed", width), ("mlp", s.inner_width)
         if s.fused:
-            self.gate_up = Projection(path / "gate_up", outer, ("mlp", 2 * s.inner_width), s.bias)
+            self.gate_up = self.linear(path / "gate_up", outer, ("mlp", 2 * s.inner_width), s.bias)
         else:
             if s.gated:
-                self.gate = Projection(path / "gate", outer, inner, s.bias)
-            self.up = Projection(path / "up", outer, inner, s.bias)
-        self.down = Projection(path / "down", inner, outer, s.bias)
+                self.gate = self.linear(path / "gate", outer, inner, s.bias)
+            self.up = self.linear(path / "up", outer, inner, s.bias)
+        self.down = self.linear(path / "down", inner, outer, s.bias)
 
     def forward(self, x: Array, scope: Scope) -> Array:
         inner = scope.dropout(self._inner(x, scope), self.settings.dropout, "inner")

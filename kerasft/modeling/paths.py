@@ -5,6 +5,9 @@ from dataclasses import dataclass, replace
 
 from kerasft.ops.quantization import Scheme
 
+# What the keys of a vision tower's weights start with.
+TOWER = "tower"
+
 
 class Role(enum.Enum):
     # A projection's matrix, which LoRA can adapt.
@@ -50,6 +53,10 @@ class LayerPath:
     def __truediv__(self, name: str) -> "LayerPath":
         key, layer = (f"{parent}/{name}".lstrip("/") for parent in (self.key, self.layer))
         return replace(self, key=key, layer=layer)
+
+    @property
+    def is_in_tower(self) -> bool:
+        return self.key.startswith(f"{TOWER}/")
 
     def stacking(self, blocks: range) -> "LayerPath":
         key = f"{self.key}_{blocks.start}" if blocks.start else self.key

@@ -160,5 +160,10 @@ class Projection(private_keras.OwnQuantize, Layer):
 
 
 def _product(x: Array, matrix: Array, weight: Weight, scope: Scope, widens: bool) -> Array:
+    if scope.is_host_driven and x.size == len(matrix) and x.size % 2 == 0:
+        # XLA multiplies one vector on one core, and two halves of it on as many as it has.
+        halves = x.reshape(2, 1, -1), matrix.reshape(2, -1, matrix.shape[1])
+        y = jnp.matmul(*halves, preferred_element_type=jnp.float32).sum(0)
+        return y.astype(x.dtype).reshape(*x.shape[:-1], -1)
     x = scope.beside(x, weight, -2)
     return scope.beside(widen(x, matrix) if widens else x @ matrix, weight, -1)

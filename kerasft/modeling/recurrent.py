@@ -61,6 +61,9 @@ class _Recurrent(Mixer):
         state = scope.distribution.constrain(jnp.zeros(shape), ("rows", "heads", None, None, None))
         return {"state": state} | self.convolution.init_cache(scope, context)
 
+    def cache_bytes(self, capacity: int, itemsize: int) -> int:
+        return 4 * self._values * self.sizes.key_dim
+
     def _grouped(self, x: Array, *features: int) -> Array:
         return x.reshape(*x.shape[:2], self.sizes.groups, -1, *features)
 

@@ -14,7 +14,10 @@ Rotation = tuple[Array, Array]
 def rotations(
     positions: Array, lengths: Array, rotaries: Sequence[Rotary | None]
 ) -> Callable[[Array], Rotation | None]:
-    """From a block's index to its rotation. `lengths` are those of each position's example."""
+    """From a block's index to its rotation. `lengths` are those of each position's example.
+
+    `positions` may have a last axis, with one for each pair.
+    """
     kinds = list(dict.fromkeys(rotaries))
     pairs = max((len(rotary.frequencies) for rotary in kinds if rotary), default=0)
     if not pairs:
@@ -32,7 +35,7 @@ def _table(positions: Array, lengths: Array, rotary: Rotary) -> Rotation:
     if rotary.long_after:
         is_long = lengths[..., None, None] > rotary.long_after
         frequencies = jnp.where(is_long, jnp.array(rotary.long_frequencies), frequencies)
-    angles = positions[..., None, None] * frequencies
+    angles = positions.reshape(*positions.shape[:2], 1, -1) * frequencies
     return jnp.cos(angles) * rotary.scale, jnp.sin(angles) * rotary.scale
 
 

@@ -49,8 +49,7 @@ def scan(
     The backward pass recomputes each block from its input. With `keep_products` it keeps the
     results of matrix multiplication, and recomputes only the cheap work between them.
     """
-    mixers = (mixer for block in period for mixer in block.mixers())
-    contexts = {m.layer_path.key: replace(context, prepared=m.prepare(context)) for m in mixers}
+    contexts = {key: own for block in period for key, own in block.contexts(context).items()}
     kept = (PRODUCT, RESULT) if keep_products else ()
     policy = jax.checkpoint_policies.save_only_these_names(*kept)
     stacked = [{w.key: scope.values[w.key] for w in block.weights} for block in period]
@@ -71,7 +70,7 @@ def scan(
         if is_divided:
             whole = jax.lax.stop_gradient(stacked[place])
             values = {key: _standing_for(whole[key][turn], x) for key, x in values.items()}
-        inner = replace(scope, values=values, block=_number(period[place], turn))
+        inner = replace(scope, values=values, block=period[place].number_at(turn))
         return period[place].forward(carry, inner, own, turn, context.static_loops)
 
     def run_turns(loop: list[range], carry: Carry, given: Any) -> tuple[Carry, None]:
@@ -105,10 +104,6 @@ def periods(kinds: Sequence[object], start: int = 0) -> list[list[range]]:
     return [stacks, *periods(kinds[size:], start + size)]
 
 
-def _number(block: Block, turn: Any) -> Any:
-    return block.numbers.start + turn * block.numbers.step
-
-
 def _variants(period: Sequence[Block], contexts: Mapping[str, Context], turn: int) -> _Variants:
     """Without static loops, a mixer tells its blocks apart as they run."""
     found = {}
@@ -116,7 +111,7 @@ def _variants(period: Sequence[Block], contexts: Mapping[str, Context], turn: in
         for mixer in block.mixers():
             context = contexts[key := mixer.layer_path.key]
             found[key] = (
-                mixer.variant(context, _number(block, turn)) if context.static_loops else None
+                mixer.variant(context, block.number_at(turn)) if context.static_loops else None
             )
     return tuple(found.items())
 

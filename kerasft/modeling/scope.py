@@ -35,6 +35,8 @@ class Scope:
     is_local: bool = False
     # The number of the block that is running.
     block: Array | None = None
+    # Whether that block is a program of its own, as it is while one CPU decodes.
+    is_host_driven: bool = False
 
     def read(self, weight: Weight, dtype: str | None = None) -> Array:
         """The weight as it is used: cast, and gathered from its FSDP shards unless decoding."""

@@ -6,6 +6,15 @@ from typing import Literal, NamedTuple
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 
 
+class RotarySource(NamedTuple):
+    """The main settings that a config gave, for formats that hold those and not the frequencies."""
+
+    kind: str = "default"
+    base: float = 10_000.0
+    factor: float = 1.0
+    original_length: int = 1
+
+
 @dataclass(frozen=True)
 class Rotary:
     # The angle per position for each pair of features. Any further ones in a head do not turn.
@@ -15,6 +24,8 @@ class Rotary:
     # Take the place of `frequencies` throughout an example that is longer than `long_after`.
     long_frequencies: tuple[float, ...] = ()
     long_after: int = 0
+    # Stored references are named by this class's text, so that leaves this out.
+    source: RotarySource = field(default=RotarySource(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,11 @@ class Hardware:
         return 32 if self.platform == "cpu" else 1024
 
     @property
+    def patches_at_once(self) -> int:
+        """Those that a vision tower takes together on one device, unless a view has more."""
+        return 1024 if self.platform == "cpu" else 16384
+
+    @property
     def attention_tile(self) -> int:
         """Small tiles stay in a CPU's cache, and skip more of a packed row."""
         return 64 if self.platform == "cpu" else 512

@@ -2,11 +2,18 @@
 
 from typing import NamedTuple
 
+from kerasft.distribution.rules import MeshShape
 from kerasft.modeling.blocks import Block
 from kerasft.modeling.cost import Cost
-from kerasft.planning import gpu_memory
+from kerasft.planning import generating, gpu_memory, towers
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.workload import Split, Workload
+
+# The share of memory that may be spent on speed. The rest covers the estimate's error, and on a
+# CPU the user's other programs.
+_COMFORTABLE = {"cpu": 0.5, "gpu": 0.85, "tpu": 0.85}
+# The further arrays of a chunk's logits, where two models' are compared.
+_COMPARED_LOGITS = 2
 
 
 class Memory(NamedTuple):
@@ -25,8 +32,7 @@ class Memory(NamedTuple):
 
 def estimate(work: Workload, split: Split, hardware: Hardware) -> Memory:
     mesh = split.mesh
-    weights = int(sum(t.at_rest(mesh) * t.itemsize for t in work.tensors + work.frozen_models))
-    trained = sum(4 * t.at_rest(mesh) for t in work.tensors if t.trains)
+    weights, trained = _at_rest(work, mesh)
     # With several micro-batches, one's gradients are held beside the sum of those before.
     gradients = 0 if work.forward_only else trained * min(split.micro_batches, 2)
     # Of the arrays that come and go, about half are float32 whatever the type.
@@ -43,7 +49,34 @@ def estimate(work: Workload, split: Split, hardware: Hardware) -> Memory:
     else:
         blocks = (_block(work, split, stack, cost, brief) for stack, cost in costs.items())
         activations = widened + saved * kept + max(*blocks, _loss(work, split, hardware, brief))
+    held, running = towers.activations(work, split, hardware)
+    activations = held + max(activations, running)
+    for other in work.frozen_models:
+        chunk = min(hardware.loss_chunk, split.tokens) * work.spec.vocabulary_size / mesh.tensor
+        activations += estimate(other, split, hardware).activations + _COMPARED_LOGITS * 4 * chunk
+    if work.generated:  # The cache is gone before the gradients are made.
+        activations = max(activations, replies_at_once(work, mesh, hardware)[1] - gradients)
     return Memory(weights, gradients, int(work.slots * trained), int(activations))
+
+
+def replies_at_once(work: Workload, mesh: MeshShape, hardware: Hardware) -> tuple[int, float]:
+    """How many are decoded together, and the bytes that they take on one device."""
+    weights, trained = _at_rest(work, mesh)
+    room = comfortable(hardware) - weights - work.slots * trained
+    return generating.at_once(work, mesh, hardware, room)
+
+
+def comfortable(hardware: Hardware) -> float:
+    return hardware.memory * _COMFORTABLE[hardware.platform]
+
+
+def _at_rest(work: Workload, mesh: MeshShape) -> tuple[int, int]:
+    """The bytes of all the weights, and of those that train."""
+    tensors = (t for each in (work, *work.frozen_models) for t in each.tensors)
+    trained = sum(4 * t.at_rest(mesh) for t in work.tensors if t.trains)
+    return int(
+        sum(t.at_rest(mesh) * t.itemsize for t in tensors)
+    ) + trained * work.holds_reference, trained
 
 
 def _kept(work: Workload, split: Split, stack: Block, cost: Cost) -> float:

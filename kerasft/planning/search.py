@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from kerasft.distribution.rules import MeshShape
 from kerasft.planning import speed
 from kerasft.planning.hardware import Hardware
-from kerasft.planning.memory import Memory, estimate
+from kerasft.planning.memory import Memory, comfortable, estimate
 from kerasft.planning.workload import Split, Tensor, Workload
 
-# The share of memory that may be spent on speed. The rest covers the estimate's error, and on a
-# CPU the user's other programs.
-_COMFORTABLE = {"cpu": 0.5, "gpu": 0.85, "tpu": 0.85}
 # Expected times this close are a tie, which the smaller memory wins.
 _TIE = 1.03
 # A CPU multiplies at full rate with this many tokens; more only take memory.
@@ -58,10 +55,6 @@ def choose(work: Workload, hardware: Hardware) -> Plan:
     plans = [plan for plan in plans if plan.memory.total <= max(room, least)]
     fastest = min(plan.seconds for plan in plans)
     return min((p for p in plans if p.seconds <= fastest * _TIE), key=lambda p: p.memory.total)
-
-
-def comfortable(hardware: Hardware) -> float:
-    return hardware.memory * _COMFORTABLE[hardware.platform]
 
 
 def most_tokens(work: Workload, mesh: MeshShape, hardware: Hardware) -> int:

@@ -4,6 +4,7 @@ from kerasft.distribution.rules import MeshShape
 from kerasft.modeling.blocks import Block
 from kerasft.modeling.cost import Conditions
 from kerasft.modeling.paths import LayerPath
+from kerasft.planning import towers
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.workload import Split, Tensor, Workload
 
@@ -20,6 +21,7 @@ def seconds(work: Workload, split: Split, hardware: Hardware) -> float:
     if hardware.half and work.compute_dtype != hardware.half:
         flops /= _FLOAT32_COST
     operations, sent = _of_head(work, split, hardware)
+    operations += towers.of_micro_batch(work, split)
     for stack in work.stacks:
         more = _of_stack(work, split, hardware, stack)
         operations, sent = operations + more[0], sent + more[1]

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
 
+from kerasft.data.batch import NO_PICTURES, PictureSizes
 from kerasft.distribution.mesh import Distribution
 from kerasft.distribution.rules import MeshShape
 from kerasft.families.spec import Spec
 from kerasft.modeling.blocks import Block
 from kerasft.modeling.cost import Conditions, Cost
 from kerasft.modeling.paths import LayerPath, Role
+from kerasft.modeling.towers.settings import TowerSpec
 from kerasft.modeling.weights import Weight
 from kerasft.ops.quantization import Scheme, bytes_per_value
 from kerasft.planning.hardware import Hardware
@@ -100,10 +102,16 @@ class Workload:
     # Whether the head gives logits over the vocabulary.
     has_logits: bool = True
     frozen_blocks: int = 0
-    # The weights of the objective's frozen models.
-    frozen_models: tuple[Tensor, ...] = ()
+    # The objective's frozen models, which run on the same rows; and whether a copy of the weights
+    # that train is kept, as a reference.
+    frozen_models: tuple["Workload", ...] = ()
+    holds_reference: bool = False
+    # If the step writes its own examples: how many, and the most tokens in one with its prompt.
+    generated: tuple[int, int] | None = None
     # As its family says.
     fits_float16: bool = True
+    tower: TowerSpec | None = None
+    pictures: PictureSizes = NO_PICTURES
 
     @property
     def itemsize(self) -> int:
@@ -120,7 +128,9 @@ class Workload:
 
     @functools.cached_property
     def blocks(self) -> list[Tensor]:
-        return [tensor for tensor in self.tensors if tensor.path.blocks]
+        """The text model's."""
+        names = {stack.name for stack in self.stacks}
+        return [t for t in self.tensors if t.path.blocks and t.key.partition("/")[0] in names]
 
     @functools.cached_property
     def by_stack(self) -> dict[Block, list[Tensor]]:
@@ -132,7 +142,8 @@ class Workload:
     def backward_stacks(self) -> list[Block]:
         """Those that the backward pass goes through: all from the first weight that learns."""
         stacks = list(self.by_stack)
-        if any(self.learns(t) for t in self.tensors if "_embedding" in t.path.layer):
+        before = (t for t in self.tensors if "_embedding" in t.path.layer or t.path.is_in_tower)
+        if any(map(self.learns, before)):
             return stacks
         return [*itertools.dropwhile(lambda s: not any(map(self.learns, self.by_stack[s])), stacks)]
 
@@ -214,6 +225,7 @@ class Workload:
         for base in self.tensors:
             path, roles = base.path, (Role.KERNEL, Role.TABLE) if adapted else (Role.KERNEL,)
             is_frozen = path.blocks and path.blocks.start < self.frozen_blocks
+            is_frozen = is_frozen or path.is_in_tower
             if base.role in roles and not is_frozen and (adapted is None or path.layer in adapted):
                 for name, side in ("lora_a", -1), ("lora_b", -2):
                     axes, shape = list(base.axes), list(base.shape)

@@ -12,6 +12,8 @@ from kerasft.recipes.settings import (
     HOLDING_OUT,
     LENGTHS,
     LORA_OPTIONS,
+    OF_LOSSES,
+    OWN_SETTINGS,
     QUANTIZING,
     Settings,
     flag,
@@ -87,6 +89,14 @@ def _check_together(settings: Settings) -> None:
             "Quantized weights cannot learn, and from scratch they all must. To save memory, give "
             "--optimizer adamw_8bit instead."
         )
+    if settings.streaming and settings.eval_fraction:
+        raise InputError(
+            "A stream cannot be split by --eval-fraction. Give --eval-data or --eval-split."
+        )
+    if settings.streaming and settings.epochs:
+        raise InputError(
+            "A stream has no known length. Give --max-steps or --max-tokens, not --epochs."
+        )
     if settings.from_scratch and settings.lora_r:
         raise InputError("An adapter would leave random weights frozen. Drop --lora-r.")
     if settings.from_scratch and settings.frozen_blocks:
@@ -97,6 +107,8 @@ def _check_together(settings: Settings) -> None:
     needs += [
         ("eval_steps", "--eval-data or --eval-fraction", holds_out),
         ("early_stopping_patience", "--eval-data or --eval-fraction", holds_out),
+        ("metric", "--eval-data or --eval-fraction", holds_out or not settings.output_dir),
+        ("metric_for_best_model", "--eval-data or --eval-fraction", holds_out),
         ("hub_checkpoints", "--push-to-hub", settings.push_to_hub),
         ("sample_steps", "--samples of 1 or more", settings.samples),
         ("learning_rate_end", "a --scheduler that decays", settings.scheduler != "constant"),
@@ -104,3 +116,14 @@ def _check_together(settings: Settings) -> None:
     for name, other, present in needs:
         if getattr(settings, name) and not present:
             raise InputError(f"{flag(name)} has no effect without {other}. Add that, or drop it.")
+
+
+def command_for(settings: Settings, config: str | None) -> str:
+    """That of the run whose config this is, or else the first that has all these settings."""
+    record = config and run_files.read(Path(config).expanduser()).get(run_files.RECORD)
+    given = {name for name in OF_LOSSES if getattr(settings, name) is not None}
+    given |= {"reward"} if settings.loss_type in ("dapo", "grpo", "dr_grpo", "rloo") else set()
+    fitting = [command for command, own in OWN_SETTINGS.items() if given <= set(own)]
+    if not fitting:
+        raise InputError(f"No one command has {' and '.join(map(flag, sorted(given)))}. Drop some.")
+    return str(record["command"]) if record and record.get("command") in fitting else fitting[0]

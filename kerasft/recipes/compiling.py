@@ -12,8 +12,9 @@ from jax.extend.mlir import ir
 
 from kerasft._internal.errors import InputError
 from kerasft.backbones import adapters, placement
-from kerasft.data.batch import Batch
+from kerasft.data.batch import Batch, Rewarded
 from kerasft.data.framing import Framing, framing_of
+from kerasft.data.pictures import batching
 from kerasft.data.rows import Sharing, build_comparisons
 from kerasft.distribution import mesh
 from kerasft.formats.preset import Preset
@@ -23,7 +24,7 @@ from kerasft.optimizers import catalogue
 from kerasft.planning.gpus import GPUS
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.search import Plan
-from kerasft.recipes import objectives, preparation
+from kerasft.recipes import jobs, preparation
 from kerasft.recipes import plan as planning
 from kerasft.recipes.settings import Settings
 from kerasft.saving.origin import Origin
@@ -83,10 +84,13 @@ def traced_step(
         groups += [model.optimizer.variables, model.metrics_variables]
         state = tuple([abstract(variable) for variable in group] for group in groups)
         shardings = jax.tree.map(lambda x: x.sharding, state)
-        function = StepFunction(model.train_step, (0, 2, 3), shardings)
+        programs = model._trainer.programs
+        function = StepFunction(programs.lending_step, (0, 2, 3), shardings)
+        teachers = programs.step.objective.frozen_models()
+        others = [{weight.key: abstract(weight) for weight in each.weights} for each in teachers]
         framing, distribution = framing_of(preset.config), model.backbone.distribution
-        batch = _batch(plan, framing, distribution, bool(settings.loss_type))
-        return function.compiled.trace(*function.divide(state), (batch,))
+        batch = _batch(plan, framing, distribution, settings)
+        return function.compiled.trace(*function.divide(state), (batch,), others)
 
 
 def abstract(variable: keras.Variable) -> Any:
@@ -106,22 +110,17 @@ def empty_model(
 
 
 def _model(settings: Settings, preset: Preset, plan: Plan) -> keras.Model:
-    name, kind = preparation.quantization(settings, preset), placement.backbone_class(preset.config)
-    scheme = quantization.named(name) if name else None
-    dtype = preset.dtype(settings.dtype, plan.hardware)
-    backbone = kind(preset.config, dtype, plan.hardware, scheme, preset.frozen_blocks)
-    backbone.check_memory = False
-    if (kernel := plan.work.kernel(plan.hardware)) != "blockwise":
-        backbone.kernel = choice.fused(kernel, preset.spec.score_cap)
-    model = preparation.task_class(preset)(backbone, Origin(preset.config))
-    if lora := planning.adapter(settings, preset):
-        adapters.restore(backbone, lora.as_json())
+    model = _unfilled(settings, preset, plan)
+
+    def load(name: str) -> keras.Model:
+        return _unfilled(Settings(dtype=settings.dtype), Preset(name), plan)
+
     optimizer = catalogue.build(
         settings.optimizer, 0.0, settings.weight_decay, settings.max_grad_norm
     )
     model.compile(
         optimizer,
-        objectives.objective(settings),
+        jobs.of(settings).objective(load),
         neftune_noise_alpha=settings.neftune_noise_alpha,
         gradient_checkpointing=not plan.split.keep_products,
         router_aux_loss_coef=settings.router_aux_loss_coef,
@@ -130,14 +129,47 @@ def _model(settings: Settings, preset: Preset, plan: Plan) -> keras.Model:
     return model
 
 
-def _batch(plan: Plan, framing: Framing, distribution: mesh.Distribution, compares: bool) -> Batch:
+def _unfilled(settings: Settings, preset: Preset, plan: Plan) -> keras.Model:
+    name, kind = preparation.quantization(settings, preset), placement.backbone_class(preset.config)
+    scheme = quantization.named(name) if name else None
+    dtype = preset.dtype(settings.dtype, plan.hardware)
+    backbone = kind(preset.config, dtype, plan.hardware, scheme, preset.frozen_blocks)
+    backbone.check_memory = False
+    if (kernel := plan.work.kernel(plan.hardware)) != "blockwise":
+        backbone.kernel = choice.fused(kernel, preset.spec.score_cap)
+    model = preparation.task_class(preset)(backbone, Origin(preset.config))
+    if plan.work.tower:
+        backbone.add_tower(preset.vision().config)
+    if lora := planning.adapter(settings, preset):
+        adapters.restore(backbone, lora.as_json())
+    return model
+
+
+def _batch(
+    plan: Plan, framing: Framing, distribution: mesh.Distribution, settings: Settings
+) -> Batch:
     work = plan.work
     width, steps = plan.split.mesh.padded_batch(work.batch_size, work.accumulation_steps)
     rows: list[list[Any]] = [[]] * (width * steps)
     batch = framing.batch(rows, (work.encoder_length, work.length), Sharing.NONE)
-    if compares:
+    each = batch.target_weights
+    if settings.command == "grpo":
+        is_reused, beta = (settings.num_iterations or 1) > 1, settings.beta
+        old = each if is_reused or (beta and settings.loss_type == "rloo") else None
+        batch = batch._replace(
+            rewarded=Rewarded(batch.positions, each, each, each, old, each if beta else None)
+        )
+    elif settings.command == "classify":
+        batch = batch._replace(labels=(each,))
+    elif jobs.of(settings).compares:
         found = build_comparisons(rows, rows, work.length)
-        batch = batch._replace(comparisons=found._replace(references=(batch.target_weights,) * 2))
+        batch = batch._replace(comparisons=found._replace(references=(each, each)))
+    if work.tower and (view := work.pictures.largest_view):
+        strips = max(int(work.pictures.share * work.length / view), 1)
+        room = batching.Room(strips, view, 3 * work.tower.cell**2)
+        batch = batch._replace(pictures=batching.empty(len(rows), work.length, room))
+    if work.pictures.largest_view:
+        batch = framing.with_room(batch)
     layout = distribution.get_data_layout((width,)).backend_layout
     return batch.grouped(width).map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout)

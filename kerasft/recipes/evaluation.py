@@ -13,6 +13,8 @@ from kerasft._internal.errors import InputError
 from kerasft._internal.notices import count, inert, notify, warn
 from kerasft.data import loading
 from kerasft.data.dataset import Batching, Dataset
+from kerasft.data.layouts import COMPARED
+from kerasft.data.prompts import first_layout
 from kerasft.data.reading import Options, Reader
 from kerasft.data.selection import Selection
 from kerasft.data.sources import locating
@@ -20,16 +22,17 @@ from kerasft.formats import run_files
 from kerasft.formats.preset import Preset
 from kerasft.formats.run_files import RECORD
 from kerasft.recipes import preparation
-from kerasft.recipes.choosing import parse, read_config, read_settings
-from kerasft.recipes.settings import FIELDS, HOLDING_OUT, PREFERRING, Settings, as_list
+from kerasft.recipes.choosing import command_for, parse, read_config, read_settings
+from kerasft.recipes.settings import FIELDS, HOLDING_OUT, OF_LOSSES, OWN_SETTINGS, Settings, as_list
+from kerasft.rewards.functions import place_of
 
 # These decide which examples a run has, and which of them it holds out.
-_READING = {"data", "seed", "batch_size", "gradient_accumulation_steps", *PREFERRING} | {
+_READING = {"data", "seed", "batch_size", "gradient_accumulation_steps", *OF_LOSSES} | {
     name for name, field in FIELDS.items() if field.group == "data"
 }
 _BATCHING = {"batch_size", "max_length", "packing"}
 # These choose rows among a run's data, and do not say how a file is read.
-_CHOOSING = {"data", "split", "data_weights", *HOLDING_OUT}
+_CHOOSING = {"data", "split", "streaming", "data_weights", *HOLDING_OUT}
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Evaluation:
         names = set(names) - _READING - of_its_start
         self.settings = replace(Settings(**{n: getattr(asked, n) for n in names}), model=model)
         self.trained_examples = 0
+        self._is_vouched_for = bool(path and run_files.run_beside(path) == self._run)
 
     def load(self) -> tuple[Preset, Dataset]:
         """Also fills in `settings` with the loss that suits the run."""
@@ -93,25 +97,64 @@ class Evaluation:
         template = (values | flags).get("chat_template")
         tokens = self._own.values.get("add_tokens")
         reading = replace(self.settings, chat_template=template, add_tokens=tokens)
+        reading = replace(reading, image_processor=(values | flags).get("image_processor"))
         self._preset = preparation.open_preset(reading)
         if date := (self._own.record or self._recipe.record).get("template_date"):
             self._preset.require_tokenizer().date = datetime.date.fromisoformat(str(date))
+        self.settings = self._with_loss(values | flags)
         self._read: dict[str, tuple[Dataset, Dataset | None]] = {}
         named = as_list(flags.get("data"))
         trained = self._training_data(self._own, named, fetch=not is_named)
+        if values.get("streaming") and not (is_named or values.keys() & HOLDING_OUT):
+            raise InputError(
+                "That run streamed its data, and held none out. Name rows with --data."
+            )
         if is_named or not values.keys() & HOLDING_OUT:
             data = self._load(self._for_whole_sources(flags) | flags)[0]
         else:
             data = self._held_out(flags)
         earlier = (self._training_data(run, named, fetch=False) for run in _before(self._run))
         data = self._without_trained(data, trained, [*filter(None, earlier)] * is_named, is_named)
-        loss = self._own.values if self._own.values.get("loss_type") else values
-        preferring: dict[str, Any] = {name: loss.get(name) for name in PREFERRING}
-        self.settings = replace(self.settings, **preferring)
+        if data.corpus.kind in COMPARED and self.settings.command not in ("dpo", "reward"):
+            self.settings = _without_a_reference(self.settings, data)
+        elif data.corpus.kind not in COMPARED and self.settings.command == "dpo":
+            self.settings = replace(self.settings, command="sft")
         return self._preset, data
 
+    def _with_loss(self, reading: Mapping[str, Any]) -> Settings:
+        """That of the model's run, or of the config. A classifier's is that of the data."""
+        recipe = self._own if self._own.values.keys() & OF_LOSSES else self._recipe
+        own: dict[str, Any] = {name: recipe.values.get(name) for name in OF_LOSSES}
+        if self._preset.classes:
+            asked = replace(self.settings, **reading)
+            options = Options(asked.columns, encoding=asked.encoding, header=asked.header)
+            named = next(filter(_is_found, as_list(asked.data) + as_list(asked.eval_data)), None)
+            split = asked.split if named in as_list(asked.data) else asked.eval_split
+            found = named and first_layout(loading.open_sources([named], split)[0], options)
+            if not found or found[0].kind != "pairs":
+                return replace(self.settings, command="classify")
+            return replace(
+                self.settings, command="reward", **{n: own[n] for n in OWN_SETTINGS["reward"]}
+            )
+        if own["teacher"] and self._given.get("data"):
+            return replace(self.settings, command="sft")
+        settings = replace(self.settings, **own)
+        if recipe is self._own and not self._is_vouched_for:
+            self._require_no_file(as_list(settings.reward) + as_list(settings.tools))
+        return replace(settings, command=command_for(settings, None))
+
+    def _require_no_file(self, names: list[str]) -> None:
+        """A folder that came from elsewhere must not be able to have a file run."""
+        files = [place[0].resolve() for name in names if (place := place_of(name))]
+        if files and self._run:
+            raise InputError(
+                f"The run in {self._run} would run {files[0]}. If you "
+                f"trust that file, give --config {self._run}/{run_files.SETTINGS}."
+            )
+
     def _load(self, values: Mapping[str, Any]) -> tuple[Dataset, Dataset | None]:
-        settings = replace(self.settings, **values)
+        reading = {name: value for name, value in values.items() if name not in OF_LOSSES}
+        settings = replace(self.settings, **reading)
         if (key := repr(settings)) not in self._read:
             self._read[key] = preparation.load_data(settings, self._preset)
         return self._read[key]
@@ -119,7 +162,11 @@ class Evaluation:
     def _training_data(self, run: _Recipe, named: list[str], fetch: bool) -> Dataset | None:
         """That of a run, if it is still as it was. A download is not made just for it."""
         remote = [s for s in run.sources if locating.is_remote(s) and s not in named]
-        if not run.sources or (remote and not (fetch and self._recipe == run)):
+        if (
+            not run.sources
+            or run.values.get("streaming")
+            or (remote and not (fetch and self._recipe == run))
+        ):
             return None
         try:
             data = self._load(run.values)[0]
@@ -142,8 +189,10 @@ class Evaluation:
     def _held_out(self, flags: dict[str, Any]) -> Dataset:
         recipe = self._recipe
         values = recipe.values | {k: v for k, v in flags.items() if k not in _BATCHING}
-        if values.get("eval_data") and not all(map(_is_found, as_list(values.get("data")))):
-            values |= {"data": values.pop("eval_data"), "split": values.pop("eval_split", None)}
+        is_lost = values.get("eval_data") and not all(map(_is_found, as_list(values.get("data"))))
+        if values.pop("streaming", None) or is_lost:
+            values["data"] = values.pop("eval_data", None) or values["data"]
+            values["split"] = values.pop("eval_split", None)
             return self._load(values | flags | {"data_weights": None})[0]
         data, held_out = self._load(values)
         assert held_out is not None
@@ -178,12 +227,28 @@ class Evaluation:
         notify(inert(f"Scoring {model} on {count(size, 'example')} of {data.corpus.name}."))
         if shared:
             warn(f"It was trained on {shared:,} of them, so this is not a held-out score.")
+        elif run and self._own.values.get("streaming"):
+            if is_named:
+                warn(f"{run} streamed its data, so it is not known whether that held any of them.")
         elif run and not trained:
             warn(
                 f"The training data of {run} has changed, or is not on this machine, so it is not "
                 "known whether it holds any of them."
             )
         return data
+
+
+def _without_a_reference(settings: Settings, data: Dataset) -> Settings:
+    """For preferences, and a model that was not trained on any."""
+    if data.corpus.kind == "labels":
+        raise InputError(
+            f"{data.corpus.name} holds {data.corpus.layout}, which are scored against a run's "
+            "start. Give --model a run of `kerasft dpo`; or ignore the labels, as in --columns "
+            "prompt=prompt,completion=completion."
+        )
+    notify("With no run's start to compare with, a reply's reward is SimPO's: by its likelihood.")
+    unset: dict[str, Any] = dict.fromkeys(OF_LOSSES) | {"loss_type": "simpo"}
+    return replace(settings, command="dpo", **unset)
 
 
 def _run_of(model: str) -> Path | None:

@@ -128,7 +128,8 @@ class RunFolder:
 
 
 def own_settings(settings: Settings) -> dict[str, Any]:
-    return {k: v for k, v in dataclasses.asdict(settings).items() if k not in HOSTS + HARDWARE}
+    left_out = "command", *HOSTS, *HARDWARE
+    return {k: v for k, v in dataclasses.asdict(settings).items() if k not in left_out}
 
 
 def chosen(asked: Settings, resolved: Settings) -> dict[str, Any]:

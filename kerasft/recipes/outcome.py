@@ -13,7 +13,7 @@ from kerasft.formats.run_files import BEST
 @dataclass(frozen=True)
 class Outcome:
     step: int = 0
-    # The held-out loss before training, at the latest validation, and at the best.
+    # The metric that is watched: before training, at the latest validation, and at the best.
     before: float | None = None
     after: float | None = None
     best: float | None = None
@@ -23,6 +23,9 @@ class Outcome:
     stopped_early: bool = False
     # A run that went on from the hub has only that checkpoint and its own.
     has_best: bool = False
+    name: str = "loss"
+    # 1 if lower is better, and else -1.
+    sign: int = 1
 
     @classmethod
     def of(cls, record: Record | None) -> "Outcome":
@@ -31,32 +34,31 @@ class Outcome:
         state, best = record["callbacks"].get("Validation-1", {}), record["best"] or {}
         losses = state.get("before"), state.get("after"), best.get("value")
         patience = state.get("waited", 0), state.get("stopped", False)
-        return cls(
-            record["step"], *losses, best.get("step"), *patience, best.get("step") in record["kept"]
-        )
+        has_best, name = best.get("step") in record["kept"], state.get("monitor", "loss")
+        watched = name.removeprefix("val_"), best.get("sign", 1)
+        return cls(record["step"], *losses, best.get("step"), *patience, has_best, *watched)
 
     def describe(self, run: Path) -> Iterator[str]:
         if self.after is None:
             return
         before = "" if self.before is None else f"{self.before:.4f} before, "
-        yield f"Held-out loss: {before}{self.after:.4f} after."
+        yield f"Held-out {self.name}: {before}{self.after:.4f} after."
         if self.stopped_early:
             yield (
-                f"It stopped early, after step {self.step:,}: the held-out loss had not improved "
-                f"in {count(self.waited, 'validation')}."
+                f"It stopped early, after step {self.step:,}: the held-out {self.name} had not "
+                f"improved in {count(self.waited, 'validation')}."
             )
-        if _is_worse(self.after, self.before):
-            never = _is_worse(self.after if self.best is None else self.best, self.before)
+        if self._is_worse(self.after, self.before):
+            never = self._is_worse(self.after if self.best is None else self.best, self.before)
             fix = ", as it was at every validation. Lower --learning-rate, or check the data"
             yield f"It ended worse than the model that it began from{fix * never}."
-        if _is_worse(self.after, self.best):
+        if self._is_worse(self.after, self.best):
             use = f" To use that, give --model {shlex.quote(f'{run}{BEST}')}"
             yield (
-                f"It ended worse than its best, step {self.best_step:,}, where the held-out loss "
-                f"was {self.best:.4f}.{use * self.has_best}"
+                f"It ended worse than its best, step {self.best_step:,}, where the held-out "
+                f"{self.name} was {self.best:.4f}.{use * self.has_best}"
             )
 
-
-def _is_worse(loss: float, other: float | None) -> bool:
-    """By the digits that are printed. A loss that is not finite is worse than any."""
-    return other is not None and not round(loss, 4) <= round(other, 4)
+    def _is_worse(self, value: float, other: float | None) -> bool:
+        """By the digits that are printed. A value that is not finite is worse than any."""
+        return other is not None and not self.sign * round(value, 4) <= self.sign * round(other, 4)

@@ -33,7 +33,10 @@ def adopted(asked: Settings, preset: Preset) -> Settings:
 
 def _settings_of(preset: Preset) -> dict[str, Any]:
     """A checkpoint has names of its own for three of PEFT's settings."""
-    config = preset.adapter_config or {}
+    config = dict(preset.adapter_config or {})
+    for ours, theirs in ("tower_targets", "target_modules"), ("tower_saved", "modules_to_save"):
+        if ours in config:
+            config[theirs] = [*config.get(theirs, ()), *config[ours]]
     ids = config.get("token_ids") or config.get("trainable_token_indices") or []
     return {
         "lora_r": config.get("r", 8),
@@ -61,7 +64,9 @@ def _adapted(names: str | list[str], preset: Preset) -> set[str]:
         lora = adapting.new_lora(preset.family, 1, target_modules=names)
     except InputError:
         return {names} if isinstance(names, str) else set(names)
-    return adapting.adapted_layers(preset.family, lora)
+    return adapting.adapted_layers(preset.family, lora) | (
+        {"tower"} if lora.tower_targets else set()
+    )
 
 
 def _shown(value: Any) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import keras
 
 from kerasft.backbones import placement
+from kerasft.data.batch import NO_PICTURES, PictureSizes
 from kerasft.data.dataset import Dataset
 from kerasft.distribution import mesh
 from kerasft.distribution.rules import mesh_shape
@@ -17,7 +18,7 @@ from kerasft.optimizers import catalogue
 from kerasft.planning import budget, machine, search
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.workload import Workload
-from kerasft.recipes import preparation
+from kerasft.recipes import jobs, preparation
 from kerasft.recipes.settings import Settings
 
 
@@ -32,8 +33,16 @@ def work_for(
     hardware: Hardware,
     shape: tuple[int, int, int],
     encoder_length: int = 0,
+    data: Dataset | None = None,
 ) -> Workload:
     """`shape` is the batch size, the accumulation steps and the rows' length."""
+    job, dtype = jobs.of(settings), preset.dtype(settings.dtype, hardware)
+    if written := job.written(preset, data, shape):
+        shape = written.shape(hardware)
+    others = (
+        work_for(Settings(dtype=dtype), Preset(name), hardware, shape, encoder_length)
+        for name in dict.fromkeys(job.other_models())
+    )
     tensors, stacks = placement.outline(preset.config, "float32", preset.frozen_blocks)
     work = Workload(
         preset.spec,
@@ -44,7 +53,11 @@ def work_for(
         mesh=mesh_shape(hardware.devices, **settings.mesh) if settings.mesh else None,
         gradient_checkpointing=settings.gradient_checkpointing,
         encoder_length=encoder_length,
-        applies_dropout=not settings.loss_type,
+        applies_dropout=job.applies_dropout,
+        has_logits=not preset.classes,
+        frozen_models=tuple(_forward_only(other).in_dtype(dtype) for other in others),
+        holds_reference=bool(written and settings.command == "grpo" and settings.beta),
+        generated=written and written.cached,
         frozen_blocks=preset.frozen_blocks,
         fits_float16=preset.family.fits_float16,
     )
@@ -57,8 +70,19 @@ def work_for(
         whole = (t.path.layer for t in work.tensors if lora and t.trains and t.is_quantizable)
         adapting.require_floats(preset.family, whole)
         work = work.quantized(quantization.named(name))
+    pictures = data.pictures if data else NO_PICTURES
+    if preset.family.has_senses:  # Without data, its rows are taken to be full of pictures.
+        work = replace(work, pictures=pictures if data else PictureSizes(encoder_length, 1))
+    elif pictures.largest_view or (lora and lora.names_tower):
+        tower = placement.tower_outline(vision := preset.vision(), lora)
+        work = replace(work, tensors=work.tensors + tower, tower=vision.spec, pictures=pictures)
     work = replace(work, slots=catalogue.slots(settings.optimizer, work.tensors))
-    return work.in_dtype(preset.dtype(settings.dtype, hardware))
+    return work.in_dtype(dtype)
+
+
+def _forward_only(work: Workload) -> Workload:
+    frozen = tuple(replace(tensor, trains=False) for tensor in work.tensors)
+    return replace(work, tensors=frozen, forward_only=True)
 
 
 def adapter(settings: Settings, preset: Preset) -> Lora | None:
@@ -69,6 +93,8 @@ def adapter(settings: Settings, preset: Preset) -> Lora | None:
     lora = adapting.new_lora(
         family, rank, modules_to_save=peft_targets.saved_modules(config, family)
     )
+    targets, saved = (tuple(config.get(f"tower_{name}", ())) for name in ("targets", "saved"))
+    lora = replace(lora, tower_targets=targets, tower_saved=saved)
     tables = peft_targets.adapted_tables(config, family)
     return replace(lora, target_modules=(*lora.target_modules, *tables))
 
@@ -77,13 +103,11 @@ def arrange(settings: Settings, preset: Preset, data: Dataset, training: bool) -
     """Plans for this machine, refuses what does not fit, and sets the mesh for the model."""
     chosen = None if settings.mesh else mesh.chosen()
     hardware = here(settings)
-    work = work_for(settings, preset, hardware, data.shape, data.encoder_length)
+    work = work_for(settings, preset, hardware, data.shape, data.encoder_length, data)
     if chosen:
         work = replace(work, mesh=chosen.shape)
     if not training:
-        frozen = tuple(replace(tensor, trains=False) for tensor in work.tensors)
-        work = replace(work, tensors=frozen, forward_only=True)
-        work = work.in_dtype(preset.dtype(settings.dtype, hardware))
+        work = _forward_only(work).in_dtype(preset.dtype(settings.dtype, hardware))
     plan = search.choose(work, hardware)
     if settings.check_memory:
         budget.require_fit(plan, python=False)

@@ -1,26 +1,27 @@
 """What the commands do with their settings before any weight is read."""
 
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from kerasft._internal.errors import InputError
 from kerasft._internal.files import read_text, require_file
 from kerasft._internal.notices import notify, warn
-from kerasft.data import loading
+from kerasft.data import annotated, corpora, loading
 from kerasft.data.dataset import Batching, Dataset, split
 from kerasft.data.reading import Options
 from kerasft.data.sources import locating
+from kerasft.data.sources.base import DataSource
+from kerasft.data.streaming.stream import Stream
+from kerasft.data.tokenizer import Tokenizer
 from kerasft.families import adapting
 from kerasft.formats import quantizing
 from kerasft.formats.preset import Preset
 from kerasft.modeling.lora import DEFAULT_RANK, QUANTIZED_NEEDS_ADAPTER, Lora
-from kerasft.recipes import own_adapter
+from kerasft.recipes import jobs, judges, launch, own_adapter
 from kerasft.recipes.settings import Settings, as_list, lora_options
-
-if TYPE_CHECKING:
-    from kerasft.tasks.language_model import LanguageModel
-
-SFT_INSTEAD = "Use `kerasft sft`, on prompts and completions."
 
 
 def template_file(settings: Settings) -> Path | None:
@@ -53,6 +54,8 @@ def open_preset(settings: Settings, strict: bool = False) -> Preset:
         preset.require_tokenizer().use_default_template()
     elif settings.chat_template:
         preset.require_tokenizer().chat_template = None
+    if settings.image_processor:
+        preset.require_tokenizer().configure_pictures(**settings.image_processor)
     if settings.add_tokens:
         preset.require_tokenizer().add_tokens(settings.add_tokens)
     return preset
@@ -66,8 +69,7 @@ def quantization(settings: Settings, preset: Preset) -> str | None:
 def for_training(asked: Settings, preset: Preset) -> Settings:
     """Checks and fills in what is to be quantized and adapted. What is off is left at `None`."""
     preset.spec.require_router(asked.router_aux_loss_coef)
-    if asked.loss_type:
-        preset.spec.require("preferences", "--loss-type", SFT_INSTEAD)
+    jobs.of(asked).require_model(preset)
     name, trained = quantization(asked, preset), preset.saved_quantize
     on_8, on_4 = (
         name == n or (False if n == trained and not name else None)
@@ -78,6 +80,7 @@ def for_training(asked: Settings, preset: Preset) -> Settings:
         asked,
         use_rslora=asked.use_rslora or None,
         use_dora=asked.use_dora or None,
+        streaming=asked.streaming or None,
         from_scratch=asked.from_scratch or None,
         frozen_blocks=asked.frozen_blocks or None,
     )
@@ -91,7 +94,8 @@ def for_training(asked: Settings, preset: Preset) -> Settings:
         adapting.require_trainable_embedding(preset.family, adapting.TOKEN_ROWS)
     if not (lora := new_lora(asked, preset)):
         return asked
-    return replace(asked, lora_alpha=lora.alpha, lora_target_modules=[*lora.target_modules])
+    targets = [*lora.target_modules, *lora.tower_targets]
+    return replace(asked, lora_alpha=lora.alpha, lora_target_modules=targets)
 
 
 def new_lora(settings: Settings, preset: Preset) -> Lora | None:
@@ -107,18 +111,63 @@ def load_data(settings: Settings, preset: Preset) -> tuple[Dataset, Dataset | No
     """What `load_dataset` does, with the held-out examples too."""
     s, tokenizer = settings, preset.require_tokenizer()
     options = Options(s.columns, s.skip_bad_rows, encoding=s.encoding, header=s.header)
-    sources, others = loading.open_sources(as_list(s.data), s.split), []
-    if s.eval_data or s.eval_split:
-        others = loading.open_sources(as_list(s.eval_data or s.data), s.eval_split)
-    corpus, other = loading.read_corpora(
-        sources, others, tokenizer, options, s.data_weights, s.max_length, not s.chat_template
-    )
     sizes = s.batch_size, s.gradient_accumulation_steps, s.max_length
     batching, context = Batching(*sizes, s.packing, s.shuffle, s.seed), tokenizer.context_length
+    if s.streaming:
+        return _load_stream(s, tokenizer, options, batching)
+    sources, others = loading.open_sources(as_list(s.data), s.split), _held_out_sources(s)
+    if how := jobs.of(s).reading(sources, options):
+        given = tokenizer, options, how
+        corpus = annotated.read(sources, *given, s.data_weights, not s.chat_template)
+        other = annotated.read(others, *given, None, not s.chat_template) if others else None
+    else:
+        corpus, other = corpora.read_corpora(
+            sources, others, tokenizer, options, s.data_weights, s.max_length, not s.chat_template
+        )
     if settings.eval_fraction:
         return split(corpus, batching, context, settings.eval_fraction)
     data = Dataset(corpus, batching, context)
     return data, data.like(other) if other else None
+
+
+def _held_out_sources(settings: Settings) -> list[DataSource]:
+    if not (settings.eval_data or settings.eval_split):
+        return []
+    return loading.open_sources(as_list(settings.eval_data or settings.data), settings.eval_split)
+
+
+def _load_stream(
+    settings: Settings, tokenizer: Tokenizer, options: Options, batching: Batching
+) -> tuple[Dataset, Dataset | None]:
+    """The held-out examples are read whole. The hosts wait for each other in it."""
+    if settings.command not in ("sft", "pretrain", "distill"):
+        raise InputError(
+            f"`kerasft {settings.command}` must see all its rows before the first step. Drop "
+            "--streaming, which is for sft, pretrain and distill."
+        )
+    provides_template = not settings.chat_template
+    with launch.failing_together(settings):
+        sources = loading.open_sources(as_list(settings.data), settings.split, streaming=True)
+        readers = corpora.readers_for(_held_out_sources(settings), options)
+        if provides_template:
+            corpora.provide_template(readers, tokenizer)
+    stream = Stream(sources, tokenizer, options, settings.data_weights, batching, provides_template)
+    if not readers:
+        return stream, None
+    with launch.failing_together(settings):
+        return stream, stream.like(
+            corpora.read_corpus(readers, tokenizer, None, settings.max_length)
+        )
+
+
+def resolved(settings: Settings, preset: Preset, datasets: Sequence[Dataset]) -> Settings:
+    """Checks the model, the data and any functions together, and fills in the loss's settings."""
+    settings = jobs.of(settings).resolved(preset, datasets)
+    for data in datasets:
+        check_data(settings, data, preset)
+    for data in datasets[-1:] if settings.metric else ():
+        judges.try_out(settings.metric, data, preset)
+    return settings
 
 
 def check_data(settings: Settings, data: Dataset, preset: Preset) -> None:
@@ -126,11 +175,13 @@ def check_data(settings: Settings, data: Dataset, preset: Preset) -> None:
     if settings.add_tokens or preset.adapter_config:
         size = max(spec.vocabulary_size, preset.require_tokenizer().vocabulary_size)
         spec = replace(spec, vocabulary_size=size)
+    if data.pictures.largest_view and not preset.family.has_senses:
+        preset.vision()
     spec.require_length(data.longest_example)
     spec.require_token(data.largest_id)
 
 
-def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> "LanguageModel":
+def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> Any:
     import keras
 
     import kerasft
@@ -148,6 +199,21 @@ def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> 
         seed=settings.seed,
         check_memory=settings.check_memory,
     )
+
+
+def compile_arguments(settings: Settings) -> dict[str, Any]:
+    """The loss and the metrics, with any teacher and reward models loaded."""
+
+    @functools.cache
+    def load(name: str) -> Any:
+        preset = Preset(name)
+        options = {"dtype": settings.dtype, "check_memory": settings.check_memory}
+        return task_class(preset).from_preset(preset, **options)
+
+    return {
+        "loss": jobs.of(settings).objective(load),
+        "metrics": judges.loaded(settings.metric, load),
+    }
 
 
 def task_class(preset: Preset) -> Any:

@@ -1,12 +1,10 @@
 """Exact match: how often a model's greedy reply is the data's own."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from kerasft._internal.errors import InputError
 from kerasft.data.dataset import Dataset
+from kerasft.data.prompts import Exchange, exchanges
 from kerasft.recipes.replies import KEYS
 
 if TYPE_CHECKING:
@@ -16,37 +14,17 @@ if TYPE_CHECKING:
 _SPARE_TOKENS = 16
 
 
-@dataclass(frozen=True)
-class Question:
-    prompt: list[int]
-    answer: list[int]
-
-
-def questions_in(data: Dataset) -> list[Question]:
-    """Each example's last trained reply, with the very tokens that come before it in training.
-
-    Of preferences, it takes the replies that are chosen or labelled good.
-    """
-    corpus = data.corpus
-    if corpus.records.table["is_text"].any():
+def questions_in(data: Dataset) -> list[Exchange]:
+    if data.corpus.kind in ("prompts", "classes"):
         raise InputError(
-            f"{corpus.name} holds plain text, which has no reply to match. Drop --generate and "
-            "--output."
+            f"{data.corpus.name} is read as {data.corpus.layout}, with no replies to match. Drop "
+            "--generate and --output; `kerasft predict` prints what the model gives."
         )
-    questions = []
-    table = corpus.records.table
-    for example in corpus.records.where((table["targets"] > 0) & (table["label"] >= 0)):
-        record = example if corpus.kind == "demos" else example.sides()[0]
-        start, stop = np.flatnonzero(np.diff(record.trained, append=False))[-2:] + 1
-        prompt = corpus.framing.cut_prompt(record.ids[:start].tolist(), data.max_length)
-        questions.append(Question(prompt, record.ids[start:stop].tolist()))
-    if not questions:
-        raise InputError(f"{corpus.name} has no good reply to match. Drop --generate and --output.")
-    return questions
+    return exchanges(data, "Drop --generate and --output.")
 
 
 def exact_match(
-    model: "LanguageModel", questions: list[Question], max_new_tokens: int | None = None
+    model: "LanguageModel", questions: list[Exchange], max_new_tokens: int | None = None
 ) -> tuple[float, list[str]]:
     """The share of replies that equal the answer; and the replies."""
     lines = answers(model, questions, max_new_tokens)
@@ -54,20 +32,21 @@ def exact_match(
 
 
 def answers(
-    model: "LanguageModel", questions: list[Question], max_new_tokens: int | None = None
+    model: "LanguageModel", questions: list[Exchange], max_new_tokens: int | None = None
 ) -> list[dict[str, Any]]:
     """Each prompt with its two replies, and whether they are equal, outer white space aside."""
     from kerasft.generation.prompts import Prompt
+    from kerasft.generation.sampling import Stops
 
     assert model.tokenizer is not None
     prompts = [Prompt(q.prompt, model.tokenizer) for q in questions]
-    ends = model.tokenizer.end_ids()
-    limit = max_new_tokens or max(len(question.answer) for question in questions) + _SPARE_TOKENS
+    ends = Stops(model.tokenizer.end_ids())
+    limit = max_new_tokens or max(len(question.reply) for question in questions) + _SPARE_TOKENS
     replies = model.generate(prompts, max_new_tokens=limit)
     lines = []
     for prompt, question, reply in zip(prompts, questions, replies, strict=True):
         text = model.tokenizer.decode(prompt.ids)
-        expected = str(prompt.reply(question.answer, ends))
+        expected = str(prompt.reply(question.reply, ends))
         line = text, expected, reply, reply.strip() == expected.strip()
         lines.append(dict(zip(KEYS, line, strict=True)))
     return lines

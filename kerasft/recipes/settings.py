@@ -11,13 +11,16 @@ from kerasft.recipes.values import (
     Count,
     Duration,
     Fraction,
+    JsonObject,
     Length,
     Loggers,
     Mesh,
     Names,
     NonNegative,
+    Numbers,
     Positive,
     Rate,
+    Share,
     Size,
     Smoothing,
     Sources,
@@ -46,7 +49,10 @@ class Settings:
         "required", Text, "FOLDER", "where the results go", "")
 
     split: str | None = setting(
-        "data", Text, "NAME", "which split of --data to read (default: train)")
+        "data", Text, "NAME", "which split or sheet of --data to read (default: train)")
+    streaming: bool | None = setting(
+        "data", Switch, "", "read shards as they are needed, from the hub or a bucket too; takes "
+        "--max-steps or --max-tokens")
     data_weights: list[float] | None = setting(
         "data", Weights, "W", "each source's share of the examples (default: its size)")
     eval_data: str | list[str] | None = setting(
@@ -63,6 +69,8 @@ class Settings:
         "data", Switch, "", "a table begins with its columns' names; if not, they are 1, 2", True)
     chat_template: str | None = setting(
         "data", Text, "FILE", "a Jinja template in place of the model's; or default, or none")
+    image_processor: dict[str, object] | None = setting(
+        "data", JsonObject, "JSON", """picture settings, as in '{"max_pixels": 262144}'""")
     add_tokens: list[str] | None = setting(
         "data", Texts, "TOKEN", "markers to make tokens of, and to train under LoRA too")
     max_length: int | None = setting(
@@ -83,7 +91,8 @@ class Settings:
     max_tokens: int | None = setting(
         "steps", Amount, "N", "or as many steps as hold this many tokens, as in 500M")
     batch_size: int | None = setting(
-        "steps", Count, "N", "rows per micro-batch over all devices (default: from the data)")
+        "steps", Count, "N", "rows per micro-batch over all devices; for grpo, prompts (default: "
+        "from the data)")
     gradient_accumulation_steps: int = setting(
         "steps", Count, "N", "micro-batches per update", 1)
     seed: int = setting(
@@ -113,18 +122,65 @@ class Settings:
         "optimizer", Positive, "F", "add NEFTune's noise to the token vectors, as with 5")
 
     loss_type: str | None = setting(
-        "preferences", Literal["dpo", "sigmoid", "ipo", "orpo", "simpo", "kto"], "NAME",
-        "dpo, ipo, orpo, simpo or kto (default: dpo for pairs, and kto for labels)")
+        "loss", Literal[
+            "dpo", "sigmoid", "ipo", "orpo", "simpo", "kto", "dapo", "grpo", "dr_grpo", "rloo"],
+        "NAME", "for dpo: dpo, ipo, orpo, simpo or kto (default: by the data); for grpo: dapo (the "
+        "default), grpo, dr_grpo or rloo")
     beta: float | None = setting(
-        "preferences", Positive, "F", "the rewards' scale (default: 0.1, and 2 for simpo)")
+        "loss", NonNegative, "F", "for dpo, the rewards' scale (default: 0.1, and 2 for simpo); "
+        "for grpo, the KL term's weight (0); for distill, 0 for forward KL to 1 for reverse (1)")
     label_smoothing: float | None = setting(
-        "preferences", Smoothing, "F", "the share of pairs taken to be wrong")
+        "loss", Smoothing, "F", "the share of pairs taken to be wrong")
     simpo_gamma: float | None = setting(
-        "preferences", NonNegative, "F", "simpo's margin (default: 0.5)")
+        "loss", NonNegative, "F", "simpo's margin (default: 0.5)")
     desirable_weight: float | None = setting(
-        "preferences", NonNegative, "F", "kto's weight of a good reply (default: 1)")
+        "loss", NonNegative, "F", "kto's weight of a good reply (default: 1)")
     undesirable_weight: float | None = setting(
-        "preferences", NonNegative, "F", "kto's weight of a bad reply (default: 1)")
+        "loss", NonNegative, "F", "kto's weight of a bad reply (default: 1)")
+    reward: list[str] | None = setting(
+        "loss", Texts, "R", "FILE.py:FUNCTION, a reward model, exact_match, last_number, json or "
+        "regex:PATTERN; several are added up")
+    reward_weights: list[float] | None = setting(
+        "loss", Numbers, "W", "what each reward counts for (default: 1)")
+    num_generations: int | None = setting(
+        "loss", Length, "N", f"completions of each prompt (default: {defaults.NUM_GENERATIONS})")
+    max_completion_length: int | None = setting(
+        "loss", Count, "N",
+        f"the most tokens that the model writes (default: {defaults.MAX_COMPLETION_LENGTH})")
+    temperature: float | None = setting(
+        "loss", Positive, "F", "of what the model writes, and of the loss (default: 1)")
+    scale_rewards: str | None = setting(
+        "loss", Literal["group", "batch", "none"], "NAME",
+        "divide advantages by the deviation in the group (the default), the batch, or none")
+    num_iterations: int | None = setting(
+        "loss", Count, "N", "steps on each batch of completions (default: 1)")
+    epsilon: float | None = setting(
+        "loss", NonNegative, "F", "in the later steps, clip ratios this far from 1 (default: 0.2)")
+    epsilon_high: float | None = setting(
+        "loss", NonNegative, "F", "another bound above 1")
+    importance_sampling_level: str | None = setting(
+        "loss", Literal["token", "sequence"], "NAME",
+        "the ratios are each token's (the default), or as in GSPO, each sequence's")
+    mask_truncated_completions: bool | None = setting(
+        "loss", Switch, "", "do not train on a completion that is cut short")
+    tools: list[str] | None = setting(
+        "loss", Texts, "FILE.py:FUNCTION", "functions that the model may call")
+    chat_template_kwargs: dict[str, object] | None = setting(
+        "loss", JsonObject, "JSON",
+        """values for the template, as in '{"enable_thinking": false}'""")
+    teacher: str | None = setting(
+        "loss", Text, "M", "a model with the same tokenizer")
+    on_policy_fraction: float | None = setting(
+        "loss", Share, "F", "the share of steps on the model's own replies (default: 1 for bare "
+        "prompts, and else 0)")
+    class_names: list[str] | None = setting(
+        "loss", Texts, "NAME", "the classes, in order (default: the data's labels)")
+    problem_type: str | None = setting(
+        "loss", Literal["single_label_classification", "multi_label_classification", "regression"],
+        "NAME", "single_label_classification, multi_label_classification or regression (default: "
+        "from the labels)")
+    center_rewards_coefficient: float | None = setting(
+        "loss", NonNegative, "F", "the weight of a term that keeps the scores around zero")
 
     from_scratch: bool | None = setting(
         "scratch", Switch, "", "take only the model's config, and start from random weights")
@@ -202,8 +258,12 @@ class Settings:
 
     eval_steps: int | None = setting(
         "watching", Count, "N", "steps between validations (default: an epoch)")
+    metric: list[str] | None = setting(
+        "watching", Texts, "R", "score replies to the held-out prompts, by what --reward takes")
+    metric_for_best_model: str | None = setting(
+        "watching", Text, "NAME", "what the best checkpoint is best by (default: loss, or reward)")
     early_stopping_patience: int | None = setting(
-        "watching", Count, "N", "stop after this many validations with no new best loss")
+        "watching", Count, "N", "stop after this many validations with no new best")
     report_to: list[str] | None = setting(
         "watching", Loggers, "NAME", "tensorboard, wandb, both, or none")
     samples: int = setting(
@@ -212,6 +272,9 @@ class Settings:
         "watching", Count, "N", "steps between sample replies")
     profile_steps: int | None = setting(
         "watching", Count, "N", "trace this many steps, after the first, with JAX's profiler")
+
+    # The command that trains with them. It is no flag.
+    command: str = "sft"
 # fmt: on
 
 
@@ -221,15 +284,41 @@ HOSTS = ("distributed", "coordinator", "num_processes", "process_id")
 HARDWARE = ("hardware", "devices", "device_memory")
 LENGTHS = ("epochs", "max_steps", "max_tokens")
 HOLDING_OUT = ("eval_data", "eval_split", "eval_fraction")
-PREFERRING, SCRATCH = (
-    tuple(name for name, field in FIELDS.items() if field.group == group)
-    for group in ("preferences", "scratch")
-)
+# Of each training command's loss.
+OWN_SETTINGS: dict[str, tuple[str, ...]] = {
+    "sft": (),
+    "pretrain": (),
+    "dpo": (
+        *("loss_type", "beta", "label_smoothing", "simpo_gamma"),
+        *("desirable_weight", "undesirable_weight"),
+    ),
+    "grpo": (
+        *("reward", "reward_weights", "num_generations", "max_completion_length", "temperature"),
+        *("loss_type", "beta", "scale_rewards", "num_iterations", "epsilon", "epsilon_high"),
+        *("importance_sampling_level", "mask_truncated_completions", "tools"),
+        "chat_template_kwargs",
+    ),
+    "distill": ("teacher", "beta", "temperature", "on_policy_fraction", "max_completion_length"),
+    "classify": ("class_names", "problem_type"),
+    "reward": ("center_rewards_coefficient",),
+}
+OF_LOSSES = tuple(name for name, field in FIELDS.items() if field.group == "loss")
+_OF_REPLIES = ("metric", "samples", "sample_steps")
+_UNUSED = {
+    "dpo": ("neftune_noise_alpha",),
+    "grpo": ("neftune_noise_alpha", "packing", "max_tokens"),
+    "pretrain": ("metric",),
+    "classify": _OF_REPLIES,
+    "reward": ("neftune_noise_alpha", *_OF_REPLIES),
+}
 # The settings that each training command does not have.
 FOREIGN = {
-    "sft": (*PREFERRING, *SCRATCH),
-    "dpo": (*SCRATCH, "neftune_noise_alpha"),
-    "pretrain": PREFERRING,
+    command: (
+        *(name for name in OF_LOSSES if name not in own),
+        *["from_scratch"] * (command != "pretrain"),
+        *_UNUSED.get(command, ()),
+    )
+    for command, own in OWN_SETTINGS.items()
 }
 QUANTIZING = ("load_in_8bit", "load_in_4bit")
 # From a setting to its argument of `enable_lora`.

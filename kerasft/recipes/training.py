@@ -9,28 +9,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kerasft._internal import files
-from kerasft._internal.defaults import warmup_steps
+from kerasft._internal.defaults import learning_rate, warmup_steps
 from kerasft._internal.errors import InputError
 from kerasft._internal.notices import count, notify, warn
 from kerasft.data import defaults
 from kerasft.data.dataset import Dataset
-from kerasft.data.sources.locating import is_remote
+from kerasft.data.sources.locating import is_in_bucket, is_remote
 from kerasft.formats import checkpoints, run_files
 from kerasft.formats.run_files import CHOSEN, RECORD
-from kerasft.recipes import launch, moved_base, objectives, preparation
+from kerasft.recipes import jobs, judges, launch, moved_base, preparation
 from kerasft.recipes.folder import RunFolder, chosen, own_settings
 from kerasft.recipes.outcome import Outcome
 from kerasft.recipes.settings import LORA_OPTIONS, Settings, lora_options
 
 if TYPE_CHECKING:
-    from kerasft.tasks.language_model import LanguageModel
+    from kerasft.tasks.task import Task
 
 
 class Run:
     """Making one checks all that it can without the weights. Entering it takes the folder."""
 
-    def __init__(self, asked: Settings, began: float | None = None, command: str = "sft") -> None:
-        self.command, self._asked = command, asked
+    def __init__(self, asked: Settings, began: float | None = None) -> None:
+        self._asked = asked
         self._began, self._held = began or time.monotonic(), contextlib.ExitStack()
         launch.start(asked)
         with launch.failing_together(asked):
@@ -38,9 +38,15 @@ class Run:
             stored, saved = self.folder.begun(), self.folder.saved()
         self._stored, self._saved = launch.first_hosts(asked, (stored, saved))
         with launch.failing_together(asked):
-            self._read(asked)
+            asked = self._open(asked)
+        with contextlib.nullcontext() if asked.streaming else launch.failing_together(asked):
+            self.data, self.held_out = preparation.load_data(asked, self.preset)
+        with launch.failing_together(asked):
+            self._settle(asked)
 
-    def _read(self, asked: Settings) -> None:
+    def _open(self, asked: Settings) -> Settings:
+        if asked.streaming and not (asked.max_steps or asked.max_tokens):
+            raise InputError("A stream has no known length. Give --max-steps or --max-tokens.")
         if self._stored and run_files.run_of(asked.model) == self.folder.path.resolve():
             raise InputError(
                 f"--model is the run in {self.folder.path}, which is also where the results would "
@@ -51,23 +57,18 @@ class Run:
         same = revision and self._stored["model"] == asked.model.removeprefix("hf://")
         pinned = replace(asked, model=f"{asked.model.partition('@')[0]}@{revision}")
         self.preset = preset = preparation.open_preset(pinned if same else asked, strict=True)
-        if self.command != "sft":
-            asked_for = f"`kerasft {self.command}`", preparation.SFT_INSTEAD
-            preset.spec.require(
-                "preferences" if self.command == "dpo" else "plain text", *asked_for
-            )
         asked = preparation.for_training(asked, preset)
         if date := self._stored.get(RECORD, {}).get("template_date"):
             preset.require_tokenizer().date = datetime.date.fromisoformat(str(date))
         # A run keeps its batches, whatever a later release would choose for the same data.
         length = asked.max_length or self._stored.get("max_length")
         size = asked.batch_size or self._stored.get("batch_size")
-        asked = replace(asked, max_length=length, batch_size=size)
-        self.data, self.held_out = preparation.load_data(asked, preset)
-        asked = objectives.resolved(self.command, asked, self.data.corpus)
-        for data in filter(None, (self.data, self.held_out)):
-            objectives.check_data(self.command, asked, data.corpus)
-            preparation.check_data(asked, data, preset)
+        return replace(asked, max_length=length, batch_size=size)
+
+    def _settle(self, asked: Settings) -> None:
+        preset, datasets = self.preset, [*filter(None, (self.data, self.held_out))]
+        asked = preparation.resolved(asked, preset, datasets)
+        for data in datasets:
             notify(data.summary())
         epochs, self.steps = length_of(asked, self.data)
         self.uses_lora = bool(asked.lora_r or preset.adapter_config)
@@ -95,10 +96,10 @@ class Run:
         dtype = self.preset.dtype(dtype, plan.here(self.settings))
         self.settings = settings = replace(self.settings, dtype=dtype)
         paths = {"model", "base_model", "tokenizer", "chat_template"}
-        paths |= {"data", "eval_data", "output_dir"}
+        paths |= {"data", "eval_data", "output_dir", "teacher", "reward", "metric", "tools"}
         facts = {name: value for name, value in own_settings(settings).items() if name not in paths}
         hosts.require_same(facts | {"the data's fingerprint": fingerprint})
-        record: dict[str, Any] = {"command": self.command}
+        record: dict[str, Any] = {"command": settings.command}
         record["model_revision"] = self.preset.source.revision
         record |= {"data_fingerprint": fingerprint, "steps": self.steps}
         record[CHOSEN] = self._stored.get(RECORD, {}).get(CHOSEN, {}) | chosen(
@@ -110,9 +111,8 @@ class Run:
             arranged = plan.arrange(settings, self.preset, self.data, True)
             record["plan"] = report.as_json(arranged)
             hosts.on_first(lambda: files.sweep_drafts(folder.path))
-            needs = space.for_training(
-                settings, self.preset, arranged.work, self.steps, len(self.data)
-            )
+            epoch = self.steps if settings.streaming else len(self.data)
+            needs = space.for_training(settings, self.preset, arranged.work, self.steps, epoch)
             space.require([*needs.values()])
             if not settings.checkpoint_dir:
                 hosts.require_shared(folder.path)
@@ -146,7 +146,7 @@ class Run:
 
     def _resolve(self, asked: Settings, epochs: float) -> Settings:
         """Fills in every default, and makes paths absolute, so that run.yaml says it all."""
-        rate = asked.learning_rate or objectives.default_rate(asked, self.uses_lora)
+        rate = asked.learning_rate or _default_rate(asked, self.uses_lora)
         # A run that is extended keeps its warm-up.
         warmup = self._stored.get("warmup_steps", warmup_steps(self.steps))
         warmup = warmup if asked.warmup_steps is None else asked.warmup_steps
@@ -163,6 +163,10 @@ class Run:
             model=self._located_start(asked.model),
             base_model=asked.base_model and _located_model(asked.base_model),
             tokenizer=asked.tokenizer and _located_model(asked.tokenizer),
+            teacher=asked.teacher and _located_model(asked.teacher),
+            reward=judges.located(asked.reward),
+            metric=judges.located(asked.metric),
+            tools=judges.located(asked.tools),
             data=_located(asked.data),
             output_dir=_absolute(asked.output_dir),
             checkpoint_dir=asked.checkpoint_dir and str(checkpoints.location(asked.checkpoint_dir)),
@@ -181,7 +185,7 @@ class Run:
         is_local = source.is_folder and not checkpoints.in_bucket(model)
         return _absolute(model) if is_local else model.removeprefix("hf://")
 
-    def load_model(self) -> "LanguageModel":
+    def load_model(self) -> Any:
         settings = self.settings
         model = preparation.load_model(settings, self.preset)
         if settings.add_tokens:
@@ -192,11 +196,14 @@ class Run:
             self._moved.require_weights(model.origin.fingerprint)
         return model
 
-    def train(self, model: "LanguageModel") -> int:
+    def train(self, model: "Task") -> int:
         """Trains, and writes `model/` unless it is stopped. Gives the command's exit status."""
         from kerasft.recipes import watching
+        from kerasft.saving import towers
         from kerasft.training import token_rows
 
+        if self.data.pictures.largest_view:
+            towers.load(model.backbone, model.origin)  # So that its parameters are counted.
         token_rows.thaw(model, self.data)
         self._compile(model)
         self._announce(model)
@@ -222,7 +229,7 @@ class Run:
         pusher, model = self._pusher, self.folder.model
         return int(bool(pusher and not hosts.on_first(lambda: pusher.repository.push_model(model))))
 
-    def _compile(self, model: "LanguageModel") -> None:
+    def _compile(self, model: "Task") -> None:
         from kerasft.optimizers import Schedule, catalogue
 
         settings = self.settings
@@ -239,20 +246,21 @@ class Run:
         )
         model.compile(
             optimizer,
-            objectives.objective(settings),
+            **preparation.compile_arguments(settings),
             neftune_noise_alpha=settings.neftune_noise_alpha,
             gradient_checkpointing=settings.gradient_checkpointing,
             router_aux_loss_coef=settings.router_aux_loss_coef,
             share_prefixes=settings.share_prefixes,
         )
 
-    def _announce(self, model: "LanguageModel") -> None:
+    def _announce(self, model: "Task") -> None:
         settings, lora = self.settings, model.backbone.lora
         trainable = sum(math.prod(weight.shape) for weight in model.trainable_weights)
         how = f"{lora.name} of rank {lora.rank}, alpha {lora.alpha:g}" if lora else "all weights"
         how += f", on {model.quantization} projections" if model.quantization else ""
-        loss = f", by {settings.loss_type} at beta {settings.beta:g}" if settings.loss_type else ""
-        epochs = count(round(self.steps / len(self.data), 2), "epoch")
+        loss = jobs.of(settings).describe()
+        epochs = count(round(self.steps / _steps_in_epoch(settings, self.data), 2), "epoch")
+        epochs = "streamed" if settings.streaming else epochs
         notify(
             f"Training {trainable:,} of {model.count_params():,} parameters ({how}) in "
             f"{settings.dtype}{loss}.\n  {count(self.steps, 'step')} ({epochs}) at "
@@ -264,9 +272,21 @@ class Run:
 
 def length_of(settings: Settings, data: Dataset) -> tuple[float, int]:
     """The epochs, where those decide it, and the steps."""
-    epochs = settings.epochs or defaults.epochs(len(data))
+    steps = _steps_in_epoch(settings, data)
+    epochs = settings.epochs or defaults.epochs(steps)
     budget = settings.max_tokens and data.steps_for(settings.max_tokens)
-    return epochs, settings.max_steps or budget or math.ceil(round(epochs * len(data), 6))
+    return epochs, settings.max_steps or budget or math.ceil(round(epochs * steps, 6))
+
+
+def _steps_in_epoch(settings: Settings, data: Dataset) -> int:
+    return len(data) * (settings.num_iterations or 1)
+
+
+def _default_rate(settings: Settings, uses_lora: bool) -> float:
+    from kerasft.optimizers import catalogue
+
+    rate = learning_rate(uses_lora, jobs.of(settings).moves_gently, bool(settings.from_scratch))
+    return round(rate * catalogue.rate_factor(settings.optimizer), 12)
 
 
 def _located_model(name: str) -> str:
@@ -276,7 +296,7 @@ def _located_model(name: str) -> str:
 def _located(sources: str | list[str]) -> Any:
     if isinstance(sources, list):
         return list(map(_located, sources))
-    return sources if is_remote(sources) else _absolute(sources)
+    return sources if is_remote(sources) or is_in_bucket(sources) else _absolute(sources)
 
 
 def _absolute(path: str) -> str:

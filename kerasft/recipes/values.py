@@ -20,6 +20,8 @@ class Wanted:
     words: str
     # Whether its flag takes several values.
     is_list: bool = False
+    # Whether it takes them one at a time, by being given again.
+    is_repeated: bool = False
 
 
 class Setting(NamedTuple):
@@ -100,10 +102,12 @@ Positive = Annotated[_Number, Field(gt=0), Wanted("a number above 0")]
 NonNegative = Annotated[_Number, Field(ge=0), Wanted("a number from 0")]
 Fraction = Annotated[_Number, Field(gt=0, lt=1), Wanted("a number above 0 and below 1")]
 Rate = Annotated[_Number, Field(ge=0, lt=1), Wanted("a number from 0 and below 1")]
+Share = Annotated[_Number, Field(ge=0, le=1), Wanted("a number from 0 to 1")]
 Smoothing = Annotated[_Number, Field(ge=0, lt=0.5), Wanted("a number from 0 and below 0.5")]
 Texts = Annotated[
     list[Text], _Some, BeforeValidator(_listed), Wanted("text, or a list of texts", is_list=True)
 ]
+Files = Annotated[list[Text], Wanted("a file's path", is_list=True, is_repeated=True)]
 Prompt = Annotated[str, Wanted("text")]
 Prompts = Annotated[list[str], Wanted("text", is_list=True)]
 Sources = Annotated[Texts, AfterValidator(lambda found: found[0] if len(found) == 1 else found)]
@@ -119,6 +123,7 @@ Weights = Annotated[
     BeforeValidator(_words),
     Wanted("numbers above 0, one for each source", is_list=True),
 ]
+Numbers = Annotated[list[_Number], _Some, BeforeValidator(_words), Wanted("numbers", is_list=True)]
 TokenIds = Annotated[
     list[Whole],
     _Some,
@@ -150,7 +155,7 @@ Size = Annotated[
     AfterValidator(int),
     Wanted("a size with its unit, as in 16GiB or 80GB"),
 ]
-JsonObject = Annotated[pydantic.Json[dict[str, Any]], Wanted("a JSON object")]
+JsonObject = Annotated[pydantic.Json[dict[str, Any]] | dict[str, Any], Wanted("a JSON object")]
 
 
 def setting(group: str, kind: Any, metavar: str, about: str, default: Any = None) -> Any:

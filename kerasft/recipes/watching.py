@@ -1,6 +1,7 @@
 """From a run's settings to its callbacks."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from kerasft.data.dataset import Dataset
 from kerasft.data.store import Tokens
 from kerasft.distribution import hosts
 from kerasft.recipes.folder import RunFolder
-from kerasft.recipes.settings import Settings
+from kerasft.recipes.settings import FOREIGN, Settings
+from kerasft.rewards.built_in import text_of
 from kerasft.training.run import Managed
 
 _LOGGERS = {"tensorboard": callbacks.TensorBoard, "wandb": callbacks.WandB}
@@ -48,12 +50,16 @@ def for_run(
     path, found = folder.path, list[Any]()
     if held_out:
         steps, patience = settings.eval_steps, settings.early_stopping_patience
-        found.append(callbacks.Validation(held_out, every_steps=steps, patience=patience))
+        best = settings.metric_for_best_model
+        found.append(
+            callbacks.Validation(held_out, every_steps=steps, patience=patience, monitor=best)
+        )
     found += [callbacks.MetricsLog(path), callbacks.Progress()]
     found += [_LOGGERS[name](path) for name in settings.report_to or ()]
     if settings.profile_steps:
         found.append(callbacks.Profile(path, steps=settings.profile_steps))
-    if samples := _samples(held_out or data, settings.samples):
+    has_samples = "samples" not in FOREIGN[settings.command] and not settings.tools
+    if samples := _samples(held_out or data, settings.samples * has_samples):
         prompts, expected = zip(*samples, strict=True)
         steps = settings.sample_steps
         found.append(callbacks.SampleReplies(prompts, every_steps=steps, expected=expected))
@@ -84,9 +90,14 @@ def time_limit(settings: Settings, began: float) -> list[Any]:
     return [callbacks.TimeLimit(max(left, _SHORTEST_LIMIT))]
 
 
-def _samples(data: Dataset, count: int) -> list[tuple[list[int], list[int]]]:
+def _samples(data: Dataset, count: int) -> Sequence[tuple[list[int], Any]]:
     """The first short examples, as a prompt and its reply; a text, as its start and its sequel."""
+    if data.corpus.kind == "prompts":
+        first = data.unmixed[:count]
+        answers = (each.columns.get("answer") or "" for each in first.annotations())
+        return [(p.ids.tolist(), text_of(answer)) for p, answer in zip(first, answers, strict=True)]
     table, limit = data.unmixed.table, min(_LONGEST_SAMPLE, data.max_length)
+    limit = data.max_length if data.pictures.largest_view else limit
     is_long_text = (table["length"] > _START_OF_TEXT) & (limit >= 128)
     usable = np.where(table["is_text"], is_long_text, table["first_target"] < limit)
     samples: list[tuple[list[int], list[int]]] = []

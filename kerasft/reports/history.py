@@ -11,7 +11,12 @@ from typing import Any
 
 from kerasft._internal import files
 from kerasft._internal.errors import InputError
-from kerasft.formats import checkpoints
+from kerasft.formats import checkpoints, scores
+
+# What a step's line has besides the metrics of the model.
+BOOKKEEPING = {"step", "epoch", "num_tokens", "elapsed_seconds", "peak_memory_bytes", "mfu"}
+BOOKKEEPING |= {"tokens_per_second", "learning_rate", "grad_norm"}
+_NOT_HEADLINES = ("val_loss", "val_mean_token_accuracy", "val_aux_loss", "val_reward_std")
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,15 @@ class History:
     name: str
     settings: dict[str, Any]
     lines: Sequence[dict[str, Any]]
+    evaluations: Sequence[scores.Evaluation] = ()
 
     def series(self, metric: str) -> list[tuple[int, float]]:
         pairs = ((line["step"], line.get(metric)) for line in self.lines)
         return [(s, v) for s, v in pairs if isinstance(v, int | float) and math.isfinite(v)]
+
+    def metrics(self) -> list[str]:
+        names = dict.fromkeys(name for line in self.lines[::-1] for name in line)
+        return [name for name in names if name not in BOOKKEEPING]
 
     def results(self) -> dict[str, float | None]:
         """`loss` is the mean over the last tenth of the steps, since one step's is noisy."""
@@ -39,6 +49,17 @@ class History:
             "elapsed_seconds": seconds[-1] if seconds else None,
         }
 
+    def task_scores(self) -> dict[str, float | None]:
+        """The latest of each. Its name says all that it depends on, so only like meets like."""
+        found = {}
+        for step, settings, own in self.evaluations:
+            ways = [k if v is True else f"{k}={shown(v)}" for k, v in settings.items()]
+            ways += [f"step {step:,}"] * (step != self.results()["steps"])
+            for score in own:
+                said = ", ".join([f"{score.num_fewshot}-shot"] * bool(score.num_fewshot) + ways)
+                found[f"{score.task} {score.metric}" + f" ({said})" * bool(said)] = score.value
+        return found
+
     def results_in_words(self) -> dict[str, str]:
         forms = {
             "steps": ("steps", "{:,}".format),
@@ -49,7 +70,13 @@ class History:
             "elapsed_seconds": ("time", _clock),
         }
         found = ((*forms[name], value) for name, value in self.results().items())
-        return {label: "" if value is None else form(value) for label, form, value in found}
+        words = {label: "" if value is None else form(value) for label, form, value in found}
+        for name in self.metrics():
+            # TRL's names with a slash are details.
+            is_new = name.startswith("val_") and name not in _NOT_HEADLINES and "/" not in name
+            if is_new and (series := self.series(name)):
+                words[name.replace("val_", "held-out ", 1)] = f"{series[-1][1]:.4f}"
+        return words | {k: f"{v:.4f}" for k, v in self.task_scores().items() if v is not None}
 
 
 def _clock(seconds: float) -> str:
@@ -64,7 +91,7 @@ def read_run(name: str) -> History:
     settings = read_settings(folder)
     if not settings and (saved := checkpoints.named_by(folder)):
         settings = checkpoints.first_whole(saved, checkpoints.read_record)[1]["run"]
-    return History(name, settings, read_metrics(folder / "metrics.jsonl"))
+    return History(name, settings, read_metrics(folder / "metrics.jsonl"), scores.read(folder))
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Writes an adapter as PEFT reads it, with whatever else it needs to go on its original base."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from kerasft._internal.files import write_json
 from kerasft.backbones.backbone import Backbone
 from kerasft.distribution import hosts
-from kerasft.families import adapting, text_config
+from kerasft.families import adapting, classifying, text_config
+from kerasft.families.family import other_name
 from kerasft.formats import bases, multimodal, naming, peft, peft_parameters, tensor_files
 from kerasft.formats.naming import ADAPTER_PREFIX, Named
 from kerasft.formats.source import ModelSource
@@ -19,6 +20,7 @@ from kerasft.modeling.embedding import Embedding
 from kerasft.modeling.lora import Lora
 from kerasft.modeling.paths import Role
 from kerasft.modeling.weights import checksums
+from kerasft.saving import towers
 from kerasft.saving.origin import Origin
 
 
@@ -45,7 +47,7 @@ def original_base(backbone: Backbone, origin: Origin, config: Mapping[str, Any])
     held = {weight.key for weight in backbone.adapter_weights()}
     tables = [layer for layer in backbone.table_layers() if layer.table.key not in held]
     rest = [w for w in backbone.base_weights() if w.key not in held and w.axes[0] != "vocabulary"]
-    if origin.not_in_source(rest):
+    if origin.not_in_source([*rest, *(w for w in backbone.tower_weights() if w.key not in held)]):
         return None
     sums, size = {w.key: origin.checksums[w.key].rough for w in rest}, theirs.vocabulary_size
     for layer in tables:
@@ -72,7 +74,8 @@ def _if_the_sources(layer: Embedding, size: int, origin: Origin) -> dict[str, in
     return {table.key: found.rough} if found.exact == origin.checksums[table.key].exact else {}
 
 
-def write(folder: Path, backbone: Backbone, base: Base) -> None:
+def write(folder: Path, backbone: Backbone, base: Base, head: Mapping[str, NDArray[Any]]) -> None:
+    """`head` has a classifier's tensors."""
     lora, family = backbone.lora, backbone.family
     assert lora
     lora = replace(lora, token_ids=lora.token_ids + base.more_ids)
@@ -81,29 +84,36 @@ def write(folder: Path, backbone: Backbone, base: Base) -> None:
         return multimodal.live_name(name, family) if base.is_multimodal else name
 
     tensors = {live(name): values for name, values in _tensors(backbone, lora, base)}
-    if backbone.unloaded and base.is_multimodal:
-        tensors |= {f"model.{name}": values for name, values in backbone.unloaded.tensors()}
+    others = towers.adapter_tensors(backbone)
+    tensors |= {f"model.{name}": values for name, values in others.items() if base.is_multimodal}
     of_parameters: dict[str, NDArray[Any]] = {}
     sizes: dict[str, peft_parameters.Size] = {}
     # PEFT can stack the experts of some families itself, if their adapters are all alike.
     if family.stacks_adapters or lora.exceptions:
         tensors, of_parameters, sizes = peft_parameters.together(tensors, lora, family)
     stored = {ADAPTER_PREFIX + name: values for name, values in (tensors | of_parameters).items()}
+    stored |= {ADAPTER_PREFIX + name: values for name, values in head.items()}
     if family.opens_alone:
         # PEFT would leave the adapter at zero in whichever class its tensors were not named for.
         stored |= {multimodal.without_prefix(name): values for name, values in stored.items()}
     tensor_files.write_file(folder / f"{peft.WEIGHTS}.safetensors", stored)
-    keys, tied = [weight.key for weight in backbone.adapter_weights()], backbone.spec.tied_head
-    config = peft.adapter_config(lora, family, base.source, tied, keys)
-    if lora.exceptions or lora.unloaded_targets() or sizes:
+    keys = [weight.key for weight in backbone.adapter_weights()]
+    config = peft.adapter_config(
+        lora, family, base.source, backbone.spec.tied_head and not head, keys
+    )
+    if lora.exceptions or lora.unloaded_targets() or lora.tower_targets or sizes:
         config |= _module_by_module(list(tensors), backbone, lora, sizes)
     elif base.is_multimodal and not family.opens_alone:
-        config["exclude_modules"] = multimodal.OTHER_MODULES
+        config["exclude_modules"] = multimodal.other_modules(family)
     if base.is_multimodal and lora.modules_to_save:
         # By its end alone, a name might be that of a layer in another part too.
         modules = (name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))
         saved = [name for name in modules if adapting.is_named(name, lora.modules_to_save)]
-        config["modules_to_save"] = [n for n in saved if not multimodal.is_other_part(n, family)]
+        config["modules_to_save"] = [n for n in saved if not family.is_other_part(n)]
+    if base.is_multimodal and (whole := _saved_modules(others)):
+        config["modules_to_save"] = [*config.get("modules_to_save", ()), *whole]
+    if head:
+        config["modules_to_save"] = [*config.get("modules_to_save", ()), classifying.SCORE]
     write_json(
         folder / peft.CONFIG, multimodal.for_either(config) if family.opens_alone else config
     )
@@ -111,6 +121,12 @@ def write(folder: Path, backbone: Backbone, base: Base) -> None:
         bases.write_checksums(folder, base.checksums, backbone.frozen_blocks)
     if scheme := backbone.scheme:
         peft.write_quantization(folder, scheme.name)
+
+
+def _saved_modules(names: Iterable[str]) -> list[str]:
+    """The outermost that hold those tensors whole. PEFT cannot wrap one inside another."""
+    modules = dict.fromkeys(name.rpartition(".")[0] for name in names if ".lora_" not in name)
+    return [name for name in modules if not name.startswith(tuple(f"{m}." for m in modules))]
 
 
 def _tensors(backbone: Backbone, lora: Lora, base: Base) -> Iterator[tuple[str, NDArray[Any]]]:
@@ -134,7 +150,7 @@ def _tensors(backbone: Backbone, lora: Lora, base: Base) -> Iterator[tuple[str, 
             wrapper = ".token_adapter" * bool(layer.row_ids)
             wrapper += ".base_layer" * bool(layer.row_ids or layer.lora_scale)
             yield f"{module}{wrapper}.weight", naming.fetch(table, 0)
-    if backbone.spec.tied_head:
+    if backbone.spec.tied_head and not family.classifies:
         repeats = {"table": "weight", "lora_a": "lora_B.weight", "lora_b": "lora_A.weight"}
         for kind, suffix in repeats.items():
             if (own := found.get(f"token_embedding/{kind}")) is not None:
@@ -147,10 +163,10 @@ def _module_by_module(
     """The config's targets, ranks and alphas, for modules that are not all alike."""
     family, sizes = backbone.family, {}
     for module in dict.fromkeys(naming.module_of(n) for n in names if ".lora_" in n):
-        if multimodal.is_other_part(module, family):
+        if family.is_other_part(module):
             # Versions of transformers differ in what comes before the tower's own modules.
-            own = multimodal.other_name(module)
-            sizes[own.partition(".")[2]] = lora.size_of(own)
+            own = other_name(module)
+            sizes[own.removeprefix("vision_tower.")] = lora.size_of(own)
         else:
             is_repeat = module == "lm_head" and backbone.spec.tied_head
             own = family.module("token_embedding") if is_repeat else module

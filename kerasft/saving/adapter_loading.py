@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from kerasft._internal.errors import InputError
 from kerasft.backbones import adapters
 from kerasft.backbones.backbone import Backbone
-from kerasft.families import adapting
-from kerasft.families.family import Family
+from kerasft.backbones.peft_names import modules_of
+from kerasft.families import adapting, classifying
+from kerasft.families.family import Family, other_name
 from kerasft.formats import multimodal, naming, peft, peft_parameters, peft_targets
 from kerasft.formats.naming import ADAPTER_PREFIX, Named
 from kerasft.formats.peft_parameters import Size
@@ -49,10 +50,10 @@ def load(preset: Preset, config: Mapping[str, Any], backbone: Backbone) -> list[
     )
     stored, others = _tensors(found, family)
     lora = peft.read_lora(config, stored, family)
-    if not lora.target_modules:
-        raise InputError(f"{source.name} holds no LoRA tensors. Save the adapter again.")
     shapes = tuple((name, tensor.shape) for name, tensor in sorted(others.items()))
     lora = replace(lora, unloaded=shapes)
+    if not lora.target_modules and not lora.unloaded_targets():
+        raise InputError(f"{source.name} holds no LoRA tensors. Save the adapter again.")
     lora = replace(lora, exceptions=_exceptions(config, lora, backbone, of_experts))
     tables = [Named.of(each.table, family, True).names.item() for each in backbone.table_layers()]
     _resize(backbone, [stored[name] for name in tables if name in stored], lora)
@@ -84,10 +85,12 @@ def _tensors(
     for name, tensor in found.items():
         if ".original_module." in name:  # The base's copy of a layer that trains whole.
             continue
+        if family.classifies and name == ADAPTER_PREFIX + classifying.SCORES:
+            continue
         name = re.sub(r"\.((token_adapter\.)?base_layer|modules_to_save)\.", ".", name)
         inside = name.removeprefix(ADAPTER_PREFIX)
-        if multimodal.is_other_part(inside, family):
-            others[multimodal.other_name(inside)] = tensor
+        if family.is_other_part(inside):
+            others[other_name(inside)] = tensor
         else:
             own[name.removesuffix(inside) + multimodal.text_name(inside, family)] = tensor
     return own, others
@@ -102,7 +105,7 @@ def _exceptions(
     paths = adapting.adapted_layers(family, lora, backbone.spec.tied_head)
     for weight in backbone.base_weights():
         if weight.role in (Role.KERNEL, Role.TABLE) and weight.layer_path.layer in paths:
-            for module in adapters.modules_of(weight, family):
+            for module in modules_of(weight, family):
                 if config.get("target_parameters") and weight.layer_path.experts:
                     sizes[module] = of_experts.get(module, (0, 0))
                     continue

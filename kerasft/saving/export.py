@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from kerasft._internal import disk
 from kerasft._internal.errors import InputError
 from kerasft._internal.files import read_json, write_json
@@ -12,8 +14,10 @@ from kerasft._internal.notices import notify
 from kerasft.backbones.backbone import Backbone
 from kerasft.data.tokenizer import Tokenizer, as_ids
 from kerasft.distribution import hosts
-from kerasft.formats import keras_nlp, multimodal, peft, reference
+from kerasft.families import classifying, unified_io
+from kerasft.formats import classifiers, keras_nlp, multimodal, naming, peft, reference
 from kerasft.formats.source import ModelSource
+from kerasft.modeling.weights import Weight
 from kerasft.saving import adapter_files, merging, model_files, vllm_adapters
 from kerasft.saving.origin import Origin
 
@@ -32,13 +36,15 @@ class Exporter:
     origin: Origin
     tokenizer: Tokenizer | None
     trained_against: reference.Reference | None = None
+    # A classifier's head.
+    scores: Weight | None = None
 
     def transformers(self, draft: Path, final: Path, merge: bool, dtype: str | None) -> None:
         if dtype not in (None, "float32", "bfloat16"):
             raise InputError(f"dtype must be float32 or bfloat16. Received: {dtype!r}.")
         base = self._write_model(draft, final, merge, dtype)
         if self.backbone.lora and not merge:
-            adapter_files.write(draft, self.backbone, base)
+            adapter_files.write(draft, self.backbone, base, self._head())
         self._write_reference(draft)
 
     def peft(self, draft: Path, final: Path, for_vllm: bool = False) -> None:
@@ -46,6 +52,8 @@ class Exporter:
             raise InputError(
                 "This model has no LoRA adapter to export. Use the transformers format instead."
             )
+        if for_vllm and self.scores is not None:
+            raise InputError("vLLM serves a classifier merged. Use the transformers format.")
         config = hosts.on_first(self._config_for_peft)
         base = adapter_files.original_base(self.backbone, self.origin, config) if config else None
         if for_vllm:
@@ -56,11 +64,16 @@ class Exporter:
             (draft / peft.BASE).mkdir()
             base = self._write_model(draft / peft.BASE, final / peft.BASE, merge=False, dtype=None)
             notify(f"PEFT could find this base nowhere else, so it is saved in {base.source.name}.")
-        adapter_files.write(draft, self.backbone, base)
+        adapter_files.write(draft, self.backbone, base, self._head())
+        if self.scores is not None:
+            write_json(draft / classifiers.CONFIG, self.origin.config_of(self.backbone))
         if for_vllm:
             vllm_adapters.rewrite(draft, self.backbone)
         self._write_text_settings(draft)
         self._write_reference(draft)
+
+    def _head(self) -> dict[str, NDArray[Any]]:
+        return {} if self.scores is None else {classifying.SCORES: naming.fetch(self.scores, 0).T}
 
     def _write_reference(self, folder: Path) -> None:
         if self.trained_against:
@@ -72,7 +85,7 @@ class Exporter:
         source = self.origin.source if not original or original.is_intact else None
         config = read_json(found) if source and (found := source.find("config.json")) else {}
         is_ours = config.get("model_type") == family.model_type or multimodal.holds(config, family)
-        return config if is_ours else None
+        return config if is_ours or unified_io.describes(config) else None
 
     def _say_what_peft_needs(self, base: adapter_files.Base) -> None:
         size, tokenizer = self.backbone.spec.vocabulary_size, self.tokenizer
@@ -99,7 +112,9 @@ class Exporter:
         self, folder: Path, final: Path, merge: bool, dtype: str | None
     ) -> adapter_files.Base:
         self._require_room(final, merge, dtype)
-        is_multimodal = model_files.write(folder, self.backbone, self.origin, merge, dtype)
+        is_multimodal = model_files.write(
+            folder, self.backbone, self.origin, merge, dtype, self._head()
+        )
         self._write_text_settings(folder)
         size = self.backbone.spec.vocabulary_size
         return adapter_files.Base(ModelSource(str(final.resolve())), is_multimodal, size)
@@ -125,6 +140,7 @@ class Exporter:
         settings |= self.origin.generation_config | {"eos_token_id": stop_ids or None}
         for name in ("_from_model_config", "transformers_version"):
             settings.pop(name, None)
-        write_json(folder / "generation_config.json", settings)
+        if self.scores is None:
+            write_json(folder / "generation_config.json", settings)
         if self.tokenizer:
             self.tokenizer.save(folder)

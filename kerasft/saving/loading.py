@@ -12,15 +12,16 @@ from kerasft._internal.errors import InputError
 from kerasft._internal.notices import notify
 from kerasft.backbones import adapters
 from kerasft.backbones.backbone import Backbone
-from kerasft.formats import bases, checkpoints, dealing, naming
+from kerasft.families import classifying
+from kerasft.formats import bases, checkpoints, classifiers, dealing, naming, peft
 from kerasft.formats.naming import Named
 from kerasft.formats.originals import Original
 from kerasft.formats.preset import Preset, open_weights
 from kerasft.formats.source import ModelSource
 from kerasft.formats.tensor_files import Stored
-from kerasft.modeling.paths import Role
+from kerasft.modeling.paths import TOWER, Role
 from kerasft.modeling.weights import Checksum, Weight, checksums
-from kerasft.saving import adapter_loading
+from kerasft.saving import adapter_loading, towers
 from kerasft.saving.origin import Origin, by_full_name, checksums_of
 
 # Rows of zeros do not show in a checksum, so a table of another size gets one that nothing has.
@@ -34,7 +35,8 @@ def load(preset: Preset, backbone: Backbone, load_weights: bool, seed: int) -> O
         return Origin(preset.config, preset.generation_config())
     if preset.checkpoints:
         paths, base = preset.checkpoints, preset.base
-        return checkpoints.first_whole(paths, lambda path: _load_saved(path, backbone, base))[1]
+        saved = checkpoints.first_whole(paths, lambda path: _load_saved(path, backbone, base))[1]
+        return replace(saved, config=preset.config) if family.classifies else saved
     stored = by_full_name(preset.weights(dealing.open_tensors), backbone)
     original = _original(preset.base, stored, backbone) if preset.has_files else None
     fix = "Use the config that was saved with these weights, or fetch the model again."
@@ -43,7 +45,10 @@ def load(preset: Preset, backbone: Backbone, load_weights: bool, seed: int) -> O
     sums = checksums_of(backbone.weights)
     if preset.adapter_config is not None:
         loaded = {key: checksum.rough for key, checksum in sums.items()}
-        bases.require_same(preset.source, preset.base, bases.read_checksums(preset.source), loaded)
+        trained_on = bases.read_checksums(preset.source)
+        if family.classifies:
+            trained_on.pop("head/table", None)
+        bases.require_same(preset.source, preset.base, trained_on, loaded)
         adapted = adapter_loading.load(preset, preset.adapter_config, backbone)
         is_resized = backbone.spec.vocabulary_size != preset.spec.vocabulary_size
         for weight in adapted:
@@ -77,6 +82,11 @@ def _load_saved(path: epath.Path, backbone: Backbone, base: ModelSource) -> Orig
     record = checkpoints.read_record(path)
     saved, origin = record["model"], Origin.from_json(record["model"]["origin"])
     origin = replace(origin, source=origin.source and base)
+    if (
+        any(name.startswith(f"weights/{TOWER}/") for name in record["tensors"])
+        and not backbone.tower
+    ):
+        backbone.add_tower(saved["tower"])
     if saved["lora"] and not backbone.lora:
         adapters.restore(backbone, saved["lora"])
     was, now = saved.get("quantize"), backbone.scheme and backbone.scheme.name
@@ -94,8 +104,10 @@ def _load_saved(path: epath.Path, backbone: Backbone, base: ModelSource) -> Orig
             # What has been trained stays float32, so that it is not rounded.
             value = checkpoint_tensors.read(path, record, name, weight.sharding)
             weight.become(value if weight.trainable else value.astype(weight.dtype))
-    if from_source:
-        origin = replace(origin, original=_load_again(from_source, origin, backbone, path))
+    if of_text := [weight for weight in from_source if not weight.layer_path.is_in_tower]:
+        origin = replace(origin, original=_load_again(of_text, origin, backbone, path))
+    if of_tower := [weight for weight in from_source if weight.layer_path.is_in_tower]:
+        towers.fill(backbone, origin, of_tower)
     notify(f"Loaded the checkpoint of step {record['step']:,}, {path}.")
     return origin
 
@@ -129,12 +141,15 @@ def _load_again(
 def widen(weights: Sequence[Weight], backbone: Backbone, origin: Origin) -> None:
     """Makes them float32. Any that loading has only rounded get their source's values back."""
     original = origin.original
-    stored = original.tensors if original and original.is_intact else {}
+    found = original.tensors if original and original.is_intact else {}
     for weight in weights:
+        stored, family = found, backbone.family
+        if backbone.vision and weight.layer_path.is_in_tower:
+            stored, family = towers.by_tower_name(found), backbone.vision.family
         weight.become(whole := weight.value.astype("float32"))
         if not stored or weight.key not in origin.checksums:
             continue
-        names = list(Named.of(weight, backbone.family).names.flat)
+        names = list(Named.of(weight, family).names.flat)
         own = {name: stored[name] for name in names if name in stored}
         if len(own) < len(names) or all(tensor.dtype == "BF16" for tensor in own.values()):
             continue
@@ -143,7 +158,7 @@ def widen(weights: Sequence[Weight], backbone: Backbone, origin: Origin) -> None
         kept, added = whole[:rows], whole[rows:]
         if checksums({"": kept})[""].exact == origin.checksums[weight.key].exact:
             weight.become(kept)
-            naming.load_weights([Named.of(weight, backbone.family)], own, backbone.family, "")
+            naming.load_weights([Named.of(weight, family)], own, family, "")
             origin.checksums[weight.key] = weight.checksum()
             if len(added):
                 weight.become(jnp.concatenate([weight.value, added]))
@@ -158,3 +173,23 @@ def load_head(preset: Preset, weights: Sequence[Weight]) -> None:
         for weight in weights:
             if (name := f"weights/{weight.key}") in record["tensors"]:
                 weight.assign(checkpoint_tensors.read(path, record, name, weight.sharding))
+
+
+def load_scores(preset: Preset, weight: Weight) -> None:
+    """Sets a classifier's head, unless that is new."""
+    if preset.has_new_head:
+        return
+    if preset.checkpoints:
+        load_head(preset, [weight])
+        return
+    if (preset.adapter_config or {}).get("task_type") == peft.CLASSIFYING:
+        stored: Stored | None = classifiers.scores_of_adapter(preset.source)
+    else:
+        stored = preset.weights(dealing.open_tensors).get(classifying.SCORES)
+    if not stored or stored.shape != weight.shape[::-1]:
+        raise InputError(
+            f"The config of {preset.source.name} needs {classifying.SCORES} of shape "
+            f"{list(weight.shape[::-1])}. Found: {list(stored.shape) if stored else 'none'}. Use "
+            "the config that was saved with these weights."
+        )
+    weight.fill(naming.whole(stored).T.astype(np.float32).__getitem__)

@@ -1,44 +1,60 @@
 """A model's tensors by transformers' names, with its adapter added in, a block at a time."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kerasft.backbones.adapters import modules_of
 from kerasft.backbones.backbone import Backbone
-from kerasft.formats import multimodal
+from kerasft.backbones.peft_names import modules_of
+from kerasft.families.family import other_name
 from kerasft.formats.naming import Named, fetch
 from kerasft.modeling.lora import Lora
 from kerasft.modeling.paths import Role
 
 
-def tensors(backbone: Backbone, merge: bool) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Quantized weights come out as the floats that they stand for."""
-    lora = backbone.lora if merge else None
-    adapter = [weight for weight in backbone.weights if weight.role is Role.ADAPTER]
-    pieces = []
+class Block(NamedTuple):
+    """One block's part of a base weight, or all of one that is outside the blocks."""
+
+    # Its number in the model, and its place in its stack.
+    number: int | None
+    named: Named
+    place: int
+    module: str
+
+    def values(self, backbone: Backbone, merge: bool) -> NDArray[Any]:
+        """Quantized weights come out as the floats that they stand for."""
+        weight, lora = self.named.weight, backbone.lora if merge else None
+        values, key = fetch(weight, self.place), weight.layer_path.key
+        beside = [w for w in backbone.weights if w.role is Role.ADAPTER and w.layer_path.key == key]
+        if lora and beside and weight.role is not Role.BIAS and lora.size_of(self.module)[0]:
+            own = {each.name: fetch(each, self.place) for each in beside}
+            return _merged(values.astype(np.float32), own, self.module, lora)
+        return values
+
+
+def blocks(backbone: Backbone) -> list[Block]:
+    """A block's experts come one after another, so that they can be stacked."""
+    found = []
     for weight in backbone.base_weights():
-        named, path = Named.of(weight, backbone.family), weight.layer_path
+        named = Named.of(weight, backbone.family)
         modules = np.reshape(modules_of(weight, backbone.family), (named.blocks, -1))[:, 0]
-        for block, (number, module) in enumerate(zip(path.blocks or [-1], modules, strict=True)):
-            pieces.append((number, named, block, module))
-    # A block's experts come one after another, so that they can be stacked.
-    for _, named, block, module in sorted(pieces, key=lambda piece: piece[0]):
-        weight, values = named.weight, fetch(named.weight, block)
-        beside = {w.name: w for w in adapter if w.layer_path.key == weight.layer_path.key}
-        if lora and beside and weight.role is not Role.BIAS and lora.size_of(module)[0]:
-            own = {name: fetch(each, block) for name, each in beside.items()}
-            values = _merged(values.astype(np.float32), own, module, lora)
-        yield from named.stored(block, values)
+        numbered = zip(weight.layer_path.blocks or [None], modules, strict=True)
+        found += [Block(number, named, at, module) for at, (number, module) in enumerate(numbered)]
+    return sorted(found, key=lambda block: -1 if block.number is None else block.number)
+
+
+def tensors(backbone: Backbone, merge: bool) -> Iterator[tuple[str, NDArray[Any]]]:
+    for block in blocks(backbone):
+        yield from block.named.stored(block.place, block.values(backbone, merge))
 
 
 def unloaded(
     name: str, values: NDArray[Any], adapter: Mapping[str, NDArray[Any]], lora: Lora | None
 ) -> NDArray[Any]:
     """A tensor of a part that was not loaded, as the `adapter`'s tensors for that part make it."""
-    name = multimodal.other_name(name)
+    name = other_name(name)
     values, module = adapter.get(name, values), name.removesuffix(".weight")
     if not lora or f"{module}.lora_A.weight" not in adapter:
         return values

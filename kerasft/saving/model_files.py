@@ -1,8 +1,9 @@
 """Writes a whole model as transformers reads it, in its source's shape and types where it can."""
 
+import itertools
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,35 @@ from kerasft.formats import bases, multimodal, stacked_experts, tensor_files
 from kerasft.formats.originals import Original, whole_config
 from kerasft.formats.preset import open_weights
 from kerasft.formats.tensor_files import Stored
-from kerasft.saving import merging
+from kerasft.saving import merging, towers
 from kerasft.saving.origin import STALE, Origin, by_full_name
 
 _TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
 
-def write(folder: Path, backbone: Backbone, origin: Origin, merge: bool, dtype: str | None) -> bool:
-    """Every host must call it. Gives whether the model that it wrote is multimodal."""
-    others = dict(backbone.unloaded.tensors()) if backbone.unloaded and merge else {}
-    ours = merging.tensors(backbone, merge)
+def write(
+    folder: Path,
+    backbone: Backbone,
+    origin: Origin,
+    merge: bool,
+    dtype: str | None,
+    head: Mapping[str, NDArray[Any]],
+) -> bool:
+    """Every host must call it. Gives whether the model that it wrote is multimodal.
+
+    `head` has a classifier's tensors. Of a multimodal model, that has only the text model.
+    """
+    others = towers.changed_tensors(backbone, origin)
+    others |= towers.adapter_tensors(backbone) if merge else {}
+    ours = itertools.chain(merging.tensors(backbone, merge), head.items())
     if not hosts.is_first():
         for _ in ours:
             pass  # Each is gathered from all the hosts.
         return False
     original, family, types = _original(backbone, origin), backbone.family, set()
+    if head:
+        own = {n: t for n, t in original.tensors.items() if not re.search(family.buffers, n)}
+        original = Original(own)
     declared = origin.config.get("dtype") or origin.config.get("torch_dtype")
     embedding = original.tensors.get(f"{family.module('token_embedding')}.weight")
 
@@ -71,7 +86,7 @@ def write(folder: Path, backbone: Backbone, origin: Origin, merge: bool, dtype: 
     if original.whole:
         whole = {name: value for name, value in original.whole.items() if name not in STALE}
         config = multimodal.trained_config(whole, spec.vocabulary_size, spec.tied_head, widest)
-    write_json(folder / "config.json", config)
+    write_json(folder / "config.json", family.as_stored(config))
     for path in original.processor:
         shutil.copyfile(path, folder / path.name)
     return bool(original.whole)
@@ -87,7 +102,7 @@ def _original(backbone: Backbone, origin: Origin) -> Original:
             return Original.of(source, by_full_name(open_weights(source), backbone), family)
     except InputError as error:  # What was trained is in memory, and must be written anyway.
         cause = str(error).rstrip(".")
-    if origin.is_part:
+    if origin.is_part and not family.classifies:
         warn(
             f"The rest of the multimodal model could not be read from its source ({cause}), so "
             f"this export is the text model alone. For the whole, load a checkpoint or the "

@@ -14,7 +14,7 @@ from kerasft.formats.originals import Original
 from kerasft.formats.preset import open_weights
 from kerasft.formats.source import ModelSource
 from kerasft.formats.tensor_files import Stored
-from kerasft.modeling.paths import Role
+from kerasft.modeling.paths import TOWER, Role
 from kerasft.modeling.weights import Checksum, Weight
 
 # Fields that describe the source's files or code, and would be untrue of any copy that is saved.
@@ -46,7 +46,9 @@ class Origin:
 
     @property
     def fingerprint(self) -> str:
-        rough = sorted((key, checksum.rough) for key, checksum in self.checksums.items())
+        """A vision tower is left out, since it is read only once a picture needs it."""
+        sums = self.checksums.items()
+        rough = sorted((key, each.rough) for key, each in sums if not key.startswith(f"{TOWER}/"))
         return hashlib.sha256(repr(rough).encode()).hexdigest()[:16]
 
     def config_of(self, backbone: Backbone) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from kerasft._internal.files import read_json, write_json
 from kerasft.backbones.backbone import Backbone
 from kerasft.distribution import hosts
 from kerasft.formats import naming, peft, tensor_files
+from kerasft.saving import towers
 from kerasft.saving.adapter_files import Base
 
 # Those whose embedding and head vLLM 0.36 can adapt.
@@ -35,6 +36,9 @@ def require_servable(backbone: Backbone, base: Base | None) -> Base:
         _refuse("vLLM cannot add tokens to a base")
     if lora.use_dora or lora.modules_to_save:
         _refuse(f"vLLM does not take {'use_dora' if lora.use_dora else 'modules_to_save'}")
+    others = towers.adapter_tensors(backbone).items()
+    if any(".lora_" not in name or ("lora_B" in name and x.any()) for name, x in others):
+        _refuse("it trains the vision tower, whose adapter vLLM ignores by default")
     adapts = any(layer.row_ids or layer.lora_scale for layer in backbone.table_layers())
     if adapts and family.model_type not in _WITH_TABLES:
         _refuse(f"it trains the embedding, which vLLM cannot adapt in a {family.model_type} model")

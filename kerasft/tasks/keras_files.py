@@ -39,6 +39,8 @@ def arguments_from(config: dict[str, Any]) -> dict[str, Any]:
     origin = Origin.from_json(config["origin"])
     stored = (config.get("quantize"), config.get("frozen_blocks", 0))
     backbone = placement.new_backbone(origin.config, config["dtype"], True, *stored)
+    if whole := config.get("tower"):
+        backbone.add_tower(whole)
     if config["lora"]:
         adapters.restore(backbone, config["lora"])
     arguments = {"backbone": backbone, "origin": origin, "name": config["name"]}

@@ -1,6 +1,7 @@
 """A backbone, a head and a tokenizer, as a Keras model. Each method hands its work on."""
 
 import functools
+import hashlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,22 +18,24 @@ from kerasft._internal.notices import notify
 from kerasft.backbones import adapters, placement
 from kerasft.backbones.backbone import Backbone
 from kerasft.backbones.inputs import checked as checked_inputs
+from kerasft.data.batch import Batch
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.distribution import hosts
 from kerasft.families import adapting
 from kerasft.formats import quantizing, reference
 from kerasft.formats.preset import Preset
-from kerasft.formats.source import ModelSource
 from kerasft.modeling import summary
 from kerasft.modeling.heads import Head
-from kerasft.modeling.paths import LayerPath
-from kerasft.objectives.objective import Sums
+from kerasft.modeling.paths import LayerPath, Role
+from kerasft.objectives.next_token import NextToken
+from kerasft.objectives.objective import Objective, Sums
 from kerasft.planning import budget, report, search
 from kerasft.planning import hardware as devices
-from kerasft.saving import loading
+from kerasft.saving import loading, towers
 from kerasft.saving.origin import Origin
 from kerasft.tasks import keras_files
 from kerasft.training.bookmarks import Bookmarks
+from kerasft.training.metrics import Watched, restored_metrics
 from kerasft.training.references import References
 from kerasft.training.run import Cursor
 from kerasft.training.step import Options
@@ -123,9 +126,11 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
             model = kerasft.CausalLM.from_preset("runs/first", dtype="bfloat16")
         """
         preset = source if isinstance(source, Preset) else Preset(source, base_model)
-        if cls.task not in (None, preset.family.task):
+        takes_any = cls.task is None and (head or not preset.classes)
+        if not takes_any and cls.task != preset.family.task:
+            kind = "classifier" if preset.classes else f"{preset.family.model_type} model"
             raise InputError(
-                f"{preset.source.name} is a {preset.family.model_type} model, which {cls.__name__} "
+                f"{preset.source.name} is a {kind}, which {cls.__name__} "
                 f"cannot hold. Load it with kerasft.{preset.family.task}.from_preset."
             )
         if tokenizer is not None:
@@ -153,6 +158,8 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
         return model
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, Batch) and inputs.pictures:
+            towers.load(self.backbone, self.origin)
         return super().__call__(checked_inputs(inputs, self.backbone.spec), *args, **kwargs)
 
     def call(self, inputs: Any) -> Array:
@@ -209,7 +216,7 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
             alpha: Its output is scaled by `alpha / rank`. Twice the rank by default.
             dropout: Applies to its input.
             target_modules: Names as in transformers. By default, every projection in the blocks;
-                the embedding and the head may be named too.
+                the embedding, the head and a vision tower may be named too.
             use_rslora: Scales by `alpha / sqrt(rank)` instead.
             use_dora: Also trains the magnitude of each output's weights.
             modules_to_save: Layers that train whole beside it, such as `lm_head`.
@@ -219,6 +226,11 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
         Example:
             model.enable_lora(rank=16, target_modules=["q_proj", "v_proj"])
         """
+        family = self.backbone.family
+        if any(
+            adapting.split_names(family, names)[1] for names in (target_modules, modules_to_save)
+        ):
+            towers.load(self.backbone, self.origin)
         self.backbone.enable_lora(
             rank,
             alpha=alpha,
@@ -256,6 +268,7 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
         optimizer: Any = "auto",
         loss: Any = None,
         *,
+        metrics: Sequence[Any] | None = None,
         gradient_checkpointing: bool | None = None,
         router_aux_loss_coef: float | None = None,
         neftune_noise_alpha: float | None = None,
@@ -270,10 +283,13 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
 
         Args:
             optimizer: A Keras optimizer, or `None` to evaluate only. `"auto"` is AdamW with
-                clipping at 1, at a rate of 2e-4 under LoRA and 2e-5 otherwise; for preferences,
-                at a twentieth of that.
+                clipping at 1, at a rate of 2e-4 under LoRA and 2e-5 otherwise; for a language
+                model on preferences or rewards, at a twentieth of that.
             loss: One of `kerasft.losses`; `NextToken()` by default. A preference loss keeps its
                 reference until `compile` is given another loss object.
+            metrics: Keras metrics, which get the targets and their logits a chunk at a time; and
+                whatever `GRPO` takes as a reward, which scores greedy replies in `evaluate` and in
+                validation.
             gradient_checkpointing: Whether the backward pass recomputes each block's matrix
                 products, to save memory. By default it does where memory is short.
             router_aux_loss_coef: The weight of the loss that spreads tokens over a mixture's
@@ -292,7 +308,18 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
         options = Options(
             gradient_checkpointing, router_aux_loss_coef, neftune_noise_alpha, share_prefixes
         )
-        self._trainer.compile(optimizer, loss, options, total_steps, ref_model, kwargs)
+        metrics = [metrics, kwargs.pop("weighted_metrics", None)]
+        self._trainer.compile(optimizer, loss, metrics, options, total_steps, ref_model, kwargs)
+
+    def default_loss(self) -> Objective:
+        return NextToken()
+
+    def fingerprint(self) -> str:
+        """Tells its weights from another model's, in whichever type they were loaded."""
+        sums = sorted(
+            (w.key, w.checksum().rough) for w in self.weights if w.role is not Role.SCALES
+        )
+        return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
 
     def plan(
         self, x: Any, batch_size: int | None = None, *, hardware: str | None = None
@@ -306,7 +333,7 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
         Example:
             print(model.plan(data)["bytes_per_device"])
         """
-        work = self._trainer.workload(x, batch_size) if self.compiled and self.optimizer else None
+        work = self._trainer.planned(x, batch_size) if self.compiled and self.optimizer else None
         if not work:
             raise InputError(
                 "plan needs compile's optimizer, and a dataset or an array of token ids."
@@ -329,6 +356,9 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
         **kwargs: Any,
     ) -> keras.callbacks.History:
         """Keras's `fit`. `x` comes from `kerasft.load_dataset`, or is a `BatchSource` or ids.
+
+        As in KerasNLP, it may also be text: a list or a `tf.data` or Grain dataset, of strings or
+        of prompts and responses.
 
         A later call with the same dataset goes on in it, unless it is given `initial_epoch`.
 
@@ -353,6 +383,9 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
     ) -> Any:
         """Keras's `evaluate`, which here needs no `compile`. Means are over trained tokens.
 
+        Under `GRPO`, or for metrics that score replies, the model replies greedily to each prompt,
+        in up to `max_new_tokens`.
+
         Example:
             model.evaluate(held_out, return_dict=True)["loss"]
         """
@@ -373,6 +406,9 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
     @property
     def metrics(self) -> list[keras.metrics.Metric]:
         return [*super().metrics, *self._trainer.programs.means.metrics]
+
+    def watched(self, name: str | None = None, data: Any = None) -> Watched:
+        return self._trainer.watched(name, data)
 
     def learning_settings(self) -> dict[str, Any]:
         return self._trainer.step.learning_settings()
@@ -428,12 +464,13 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
             return {}
         step, built = self._trainer.step, self.optimizer is not None and self.optimizer.built
         config = {"optimizer": self.optimizer, "loss": step.objective, **step.options._asdict()}
+        config["metrics"] = self._trainer.metrics.as_config()
         return {**keras.saving.serialize_keras_object(config), "optimizer_built": built}
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         options = keras.saving.deserialize_keras_object(config)
         built = options.pop("optimizer_built")
-        self.compile(**options)
+        self.compile(**options | {"metrics": restored_metrics(options.get("metrics", ()))})
         if built:
             with self._trainer.programs.on_mesh():
                 self._trainer.programs.prepare()
@@ -445,5 +482,5 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
 
     def load_assets(self, folder: str | None) -> None:
         if folder:
-            self.tokenizer = Tokenizer.from_files(ModelSource(folder).find, self.origin.config)
+            self.tokenizer = Tokenizer.from_folder(Path(folder), self.origin.config)
             self.references.load(Path(folder))

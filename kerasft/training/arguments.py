@@ -10,12 +10,13 @@ from kerasft._internal.errors import InputError, require_at_least
 from kerasft._internal.notices import notify, warn
 from kerasft.backbones import inputs
 from kerasft.data.batch_source import BatchSource
+from kerasft.data.class_labels import SINGLE
 from kerasft.data.dataset import Dataset
+from kerasft.data.streaming.stream import Stream
 from kerasft.distribution import hosts
 from kerasft.families.spec import Spec
 from kerasft.modeling.heads import LanguageModelHead
 from kerasft.modeling.lora import Lora
-from kerasft.objectives.next_token import NextToken
 from kerasft.objectives.objective import Objective
 from kerasft.optimizers import blocks
 from kerasft.training.step import Step
@@ -27,18 +28,18 @@ _OWN_LOSS = (
 _NEVER_CALLED = {
     **dict.fromkeys(("compute_loss", "stateless_compute_loss"), _OWN_LOSS),
     "compute_loss_and_updates": _OWN_LOSS,
-    "compute_metrics": "For more metrics, call the model from a callback.",
+    "compute_metrics": "Give Keras metrics or reward functions to compile(metrics=...).",
     "call": f"Wrap the model to change its outputs. To change what it learns: {_OWN_LOSS}",
+}
+_LOADED = {
+    "prompts": "prompts from kerasft.load_prompts",
+    "classes": "labelled texts from kerasft.load_labelled",
 }
 
 
 def check_compile(options: Mapping[str, Any]) -> None:
-    for name in ("metrics", "weighted_metrics", "loss_weights"):
-        if options.get(name):
-            raise InputError(
-                f"compile takes no {name}: the logits are never held whole. It reports loss "
-                "and mean_token_accuracy; for more, call the model from a callback."
-            )
+    if options.get("loss_weights"):
+        raise InputError("compile takes no loss_weights, since a model has one loss. Drop them.")
     if (steps := options.get("steps_per_execution", 1)) != 1:
         raise InputError(
             f"steps_per_execution must be 1, so that each step can be checked. Received: {steps}."
@@ -90,16 +91,17 @@ def check_overrides(model: keras.Model) -> None:
             )
 
 
-def objective(loss: Any) -> Objective:
+def objective(loss: Any, default: Objective) -> Objective:
     if isinstance(loss, Objective):
         return loss
     # What KerasNLP's examples pass means the same.
     is_sparse = isinstance(loss, keras.losses.SparseCategoricalCrossentropy)
     config = loss.get_config() if is_sparse else {}
-    if loss in (None, "auto") or (config.get("from_logits") and config["ignore_class"] is None):
-        return NextToken()
+    is_same = config.get("from_logits") and config["ignore_class"] is None
+    if loss in (None, "auto") or (is_same and getattr(default, "problem_type", SINGLE) == SINGLE):
+        return default
     raise InputError(
-        "loss must be one of kerasft.losses, or left out for next-token cross-entropy. "
+        "loss must be one of kerasft.losses, or left out for the model's usual one. "
         f"Received: {loss!r}."
     )
 
@@ -123,26 +125,28 @@ def check_step(step: Step) -> None:
 
 
 def refuse_batch_source(x: Any, method: str) -> None:
-    if isinstance(x, BatchSource) and not isinstance(x, Dataset):
+    if isinstance(x, Stream) or (isinstance(x, BatchSource) and not isinstance(x, Dataset)):
         raise InputError(
             f"Only fit trains on a {type(x).__name__}. Give {method} arrays, or a dataset from "
-            "kerasft.load_dataset."
+            f"kerasft.load_dataset{' that is not streamed' * isinstance(x, Stream)}."
         )
 
 
 def check_data(x: Any, loss: Objective) -> None:
     if isinstance(x, Dataset):
-        x.corpus.require(loss.kind)
+        if not loss.takes(x.corpus.kind):
+            x.corpus.require(loss.kind)
     elif loss.kind != "demos":
+        wanted = _LOADED.get(loss.kind, "preferences from kerasft.load_dataset")
         raise InputError(
-            f"{type(loss).__name__} needs preferences from kerasft.load_dataset, given to fit or "
-            f"evaluate. Received: {type(x).__name__}."
+            f"{type(loss).__name__} needs {wanted}, given to fit or evaluate. "
+            f"Received: {type(x).__name__}."
         )
 
 
 def say_what_is_not_applied(spec: Spec, lora: Lora | None, loss: Objective) -> None:
     if not loss.applies_dropout and (spec.has_dropout or (lora and lora.dropout)):
-        notify("No dropout is applied under a preference loss.")
+        notify("No dropout is applied under a loss on preferences or rewards.")
 
 
 def checked_callbacks(callbacks: Any) -> list[keras.callbacks.Callback]:
@@ -193,7 +197,7 @@ def checked_parts(x: Any, y: Any, weights: Any, spec: Spec) -> tuple[Any, Any, A
 def checked_data(x: Any, spec: Spec) -> Any:
     if not isinstance(x, Dataset):
         return x if isinstance(x, BatchSource) else inputs.checked(x, spec)
-    if bool(x.encoder_length) != bool(spec.encoder):
+    if x.corpus.kind != "prompts" and bool(x.encoder_length) != bool(spec.encoder):
         raise InputError(
             f"{x.corpus.name} was loaded for another kind of model. Load it again with this "
             "model's own tokenizer."

@@ -42,15 +42,16 @@ class Bounder:
         return Bounds(
             targets if is_usual else None,
             self._reach if self._reach < length and not is_tree else None,
-            self._rows(batch, is_tree) if has_empty_rows else None,
+            filled_rows(batch, self._shards, is_tree) if has_empty_rows else None,
         )
 
-    def _rows(self, batch: Batch, is_tree: bool) -> int:
-        """Rounded up: by under a quarter for trees, which vary little; else by doubling."""
-        filled = batch.padding_mask.any(1).reshape(self._shards, -1)
-        rows = int((filled * np.arange(1, filled.shape[1] + 1)).max(initial=1))
-        unit = 1 << max((rows - 1).bit_length() - 3 * is_tree, 0)
-        return min(unit * math.ceil(rows / unit), filled.shape[1])
+
+def filled_rows(batch: Batch, shards: int, vary_little: bool) -> int:
+    """A shard's most, rounded up: by under a quarter if they vary little, and else by doubling."""
+    filled = batch.padding_mask.any(1).reshape(shards, -1)
+    rows = int((filled * np.arange(1, filled.shape[1] + 1)).max(initial=1))
+    unit = 1 << max((rows - 1).bit_length() - 3 * vary_little, 0)
+    return min(unit * math.ceil(rows / unit), filled.shape[1])
 
 
 def _most_targets(batch: Batch) -> int:

@@ -8,7 +8,7 @@ import keras
 
 from kerasft._internal.errors import differences
 from kerasft.data.batch_source import BatchSource
-from kerasft.data.dataset import Dataset
+from kerasft.data.dataset import dataset_of
 
 DATE = "tokenizer.date"
 # Only in a run that began partway through its data. It is the saved run's, whatever came since.
@@ -19,8 +19,8 @@ SCHEDULE_STEPS = "schedule's steps"
 
 def of_backbone(model: keras.Model) -> dict[str, Any]:
     """What builds it again, from a checkpoint or from a `.keras` file."""
-    lora = model.backbone.lora
-    return {
+    lora, vision = model.backbone.lora, model.backbone.vision
+    return ({"tower": vision.config} if vision else {}) | {
         "origin": model.origin.as_json() | {"config": _config(model)},
         "dtype": model.dtype_policy.name,
         "quantize": model.quantization,
@@ -39,7 +39,8 @@ def of_model(model: keras.Model) -> dict[str, Any]:
 
 def of_run(model: keras.Model, source: BatchSource) -> dict[str, Any]:
     """What must be the same for a checkpoint to be this run's."""
-    lora, data = model.backbone.lora, source if isinstance(source, Dataset) else None
+    lora, data = model.backbone.lora, dataset_of(source)
+    source = data or source
     optimizer = json.loads(json.dumps(model.optimizer.get_config()))
     del optimizer["name"]
     rate = optimizer["learning_rate"]

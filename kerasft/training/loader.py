@@ -13,9 +13,11 @@ from kerasft.backbones.backbone import Backbone
 from kerasft.data.batch import Batch
 from kerasft.data.batch_source import BatchSource
 from kerasft.data.dataset import Dataset
+from kerasft.data.pictures import batching
 from kerasft.data.trees import Trees
 from kerasft.training.bounding import Bounder
 from kerasft.training.stopping import Stop
+from kerasft.training.streaming import StreamedSteps
 
 _SAMPLED_STEPS = 16
 
@@ -43,14 +45,16 @@ class DatasetLoader(Loader):
         references: NDArray[np.float32] | None = None,
         trees: Trees | None = None,
         stop: Stop | None = None,
+        labels: NDArray[np.float32] | None = None,
     ) -> None:
         super().__init__(data)
-        self.data = data
+        self.data, self._labels = data, labels
         self._references, self.trees, self._stop = references, trees, stop
         self._width, self._steps, self._first = *data.shape[:2], 0
         # Without a mesh, the steps' results are joined in one array.
         self._shards, self._is_joined = 1, backbone is None
         self._bounder: Bounder | None = None
+        self._all_rows = self._width * self._steps
         if backbone:
             distribution = backbone.distribution
             shape = (trees.width, trees.micro_batches) if trees else data.shape[:2]
@@ -68,10 +72,15 @@ class DatasetLoader(Loader):
 
     def __getitem__(self, index: int) -> tuple[Batch]:
         step, own = self.start + index, self._first + np.arange(self._width * self._steps)
-        if self._bounder:  # All the hosts must find the same bounds.
+        if self._bounder or self.data.pictures.largest_view:
+            # All the hosts must find the same bounds, and the same room for pictures.
             whole = self._rows(step, np.arange(self._all_rows))
-            bounds = self._bounder.of(whole, bool(self.trees) or self.data.has_long_rows)
-            batch = whole.map(lambda x: x[own])._replace(bounds=bounds)
+            batch = batching.attached(
+                whole.map(lambda x: x[own]), batching.room_for(whole.token_ids)
+            )
+            if self._bounder:
+                has_empty_rows = bool(self.trees) or self.data.has_long_rows
+                batch = batch._replace(bounds=self._bounder.of(whole, has_empty_rows))
         else:
             batch = self._rows(step, own)
         if self._references is not None and (compared := batch.comparisons):
@@ -85,7 +94,17 @@ class DatasetLoader(Loader):
             shard, turn = np.divmod(places, self._all_rows // self._shards)
             places = turn * self._shards + shard
         batch = self.data.rows(step, places.tolist(), self.trees, self._is_joined)
+        if self._labels is not None:
+            return _with_labels(batch, self._labels)
         return self._stop.added_to(batch) if self._stop else batch
+
+
+def _with_labels(batch: Batch, labels: NDArray[np.float32]) -> Batch:
+    """`labels` are `[examples, some]`. Each example's are put at its last token, its one target."""
+    assert batch.comparisons
+    numbers = np.take_along_axis(batch.comparisons.numbers, batch.comparisons.slots, axis=1)
+    own, weights = tuple(labels.T[:, numbers]), batch.is_last().astype(np.float32)
+    return batch._replace(target_weights=weights, labels=own, comparisons=None)
 
 
 class Ticket(NamedTuple):
@@ -115,5 +134,7 @@ class TicketLoader(Loader):
                 f"{type(self.source).__name__}.batch must give a kerasft.Batch with targets, as "
                 f"batch_of does. Received: {type(batch).__name__}."
             )
+        if isinstance(self.source, StreamedSteps):  # Each host has placed its own rows.
+            return batch
         whole = self._distribution.replicated().backend_layout
         return batch.map(lambda x: jax.make_array_from_callback(x.shape, whole, x.__getitem__))

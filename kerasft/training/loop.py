@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 
-from kerasft._internal.errors import DivergedError
+from kerasft._internal.errors import DivergedError, SourceError
 from kerasft._internal.notices import notify, warn
-from kerasft.data.dataset import Dataset
+from kerasft.data.dataset import Dataset, Derived
 from kerasft.distribution import hosts
 from kerasft.training import ahead, signals
 from kerasft.training.loader import Loader
@@ -66,7 +66,7 @@ def run(
             tracker = _Tracker(cursor, loader, held)
             last: list[keras.callbacks.Callback] = [_Leaver(cursor)]
             # Other sources may read the model, or end at a step that is not known before.
-            if cursor.data and ahead.suits_devices():
+            if isinstance(cursor.source, Dataset) and ahead.suits_devices():
                 last.append(early := ahead.RunAhead(run, tracker.may_stop_after))
                 stack.callback(early.close)
             try:
@@ -74,8 +74,14 @@ def run(
             except _LeftMidEpoch:
                 for callback in callbacks:
                     callback.on_train_end({})
+            except SourceError:
+                if keeper and cursor.step:
+                    keeper.save_now()
+                raise
         if cursor.paused_by:
             notify(f"Stopped by {cursor.paused_by} after step {cursor.step:,}. {_way_on(cursor)}")
+    if cursor.failure:
+        raise cursor.failure
     return history
 
 
@@ -109,6 +115,10 @@ class _Tracker(keras.callbacks.Callback):
             self._loader.start = self._cursor.data_start + self._cursor.step
             self._loader.stop = self._cursor.data_start + (epoch + 1) * self._cursor.steps_per_epoch
 
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if isinstance(self._cursor.source, Derived):
+            logs.update(self._cursor.source.logs(whole_epoch=True))
+
     def may_stop_after(self, step: int) -> bool:
         bad_steps = self._bad_steps + step - self._cursor.step
         return bool(self._held.number) or bad_steps >= _BAD_STEPS_IN_A_ROW
@@ -122,6 +132,8 @@ class _Tracker(keras.callbacks.Callback):
         # Reading this makes Keras write the step's results back to the variables, so that a
         # callback can use the model under any name.
         model, cursor, now = self.model, self._cursor, time.monotonic()
+        if isinstance(cursor.source, Derived):
+            logs.update(cursor.source.logs(whole_epoch=False))
         cursor.step += 1
         cursor.tokens += int(logs["tokens"])
         cursor.seconds, cursor.step_seconds = now - self._run_began, now - self._step_began

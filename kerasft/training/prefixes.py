@@ -11,7 +11,7 @@ from kerasft.backbones.backbone import Backbone
 from kerasft.data.dataset import Dataset
 from kerasft.data.rows import Sharing
 from kerasft.data.trees import Forest, Trees
-from kerasft.planning import search
+from kerasft.planning import memory, search
 from kerasft.training.planner import Planner
 from kerasft.training.step import Step
 
@@ -32,10 +32,7 @@ _Seconds = dict[int, NDArray[np.float64]]
 def choose(planner: Planner, data: Dataset, training: bool) -> Trees | None:
     """`None` keeps the data's own rows."""
     step = planner.step
-    mixers = (mixer for stack in step.backbone.stacks() for mixer in stack.mixers())
-    # Another objective may read an example's prompt by its place in the row.
-    allowed = step.options.share_prefixes and step.objective.needs_logits
-    if not allowed or not all(mixer.supports_prefix_sharing for mixer in mixers):
+    if not is_allowed(step):
         return None
     sharing = Sharing.WITHIN_EXAMPLES if step.objective.trains_prompts else Sharing.ALL
     sample = _sample(data)
@@ -44,14 +41,14 @@ def choose(planner: Planner, data: Dataset, training: bool) -> Trees | None:
     tokens = sum(int(data.examples.lengths[numbers].sum()) for numbers in steps)
     if (computed := sum(forest.tokens for forest in forests) / tokens) > _WORTHWHILE:
         return None
-    if obstacle := _obstacle(step, data, training):
+    if cause := obstacle(step, data.longest_example, training):
         if training and computed < _NOTEWORTHY:
             notify(
                 f"Each example is computed whole, though {1 - computed:.0%} of a step's tokens "
-                f"repeat another's prefix: {obstacle}."
+                f"repeat another's prefix: {cause}."
             )
         return None
-    plain = planner.plan(planner.workload(data.shape, 0, training))
+    plain = planner.plan(planner.workload(data.shape, 0, training, pictures=data.pictures))
     width, least = plain.split.mesh.shards("rows"), _longest_tree(data)
     offered = _lengths(plain, step.backbone, least, min(forest.longest for forest in forests))
     costs = _costs(plain, data, offered)
@@ -93,7 +90,7 @@ def _pick(seconds: _Seconds, least: int, price: float) -> tuple[list[int], float
 def _costs(plain: search.Plan, data: Dataset, lengths: list[int]) -> dict[int, float]:
     """A micro-batch's expected seconds, for the lengths that there is room for."""
     costs, width = {}, plain.split.mesh.shards("rows")
-    room = max(plain.memory.total, search.comfortable(plain.hardware))
+    room = max(plain.memory.total, memory.comfortable(plain.hardware))
     for length in lengths:
         most = _most_micro_batches(data, length, width)
         work = replace(plain.work, batch_size=width, accumulation_steps=most, length=length)
@@ -136,16 +133,27 @@ def _lengths(plain: search.Plan, backbone: Backbone, *least: int) -> list[int]:
     return sorted({ring * backbone.kernel.padded_length(math.ceil(n / ring)) for n in lengths})
 
 
-def _obstacle(step: Step, data: Dataset, training: bool) -> str | None:
-    backbone, longest = step.backbone, data.longest_example
-    spec, lora = backbone.spec, backbone.lora
+def _backbones(step: Step) -> list[Backbone]:
+    return [step.backbone, *(model.backbone for model in step.objective.frozen_models())]
+
+
+def is_allowed(step: Step) -> bool:
+    stacks = (stack for backbone in _backbones(step) for stack in backbone.stacks())
+    can = all(mixer.supports_prefix_sharing for stack in stacks for mixer in stack.mixers())
+    return can and step.options.share_prefixes and step.objective.takes_trees
+
+
+def obstacle(step: Step, longest: int, training: bool) -> str | None:
+    """Why examples of up to `longest` tokens could not share without changing the loss."""
+    spec, lora = step.backbone.spec, step.backbone.lora
     if training and step.objective.applies_dropout:
         if spec.has_dropout or (lora and lora.dropout):
             return "dropout differs from one example to the next"
         if step.options.neftune_noise_alpha:
             return "NEFTune's noise differs from one example to the next"
-    if (window := min(filter(None, spec.windows), default=longest)) < longest:
-        return f"the longest example is longer than the sliding window of {window:,}"
-    if 0 < spec.long_after < longest:
-        return f"positions are encoded otherwise in examples of over {spec.long_after:,} tokens"
+    for spec in (backbone.spec for backbone in _backbones(step)):
+        if (window := min(filter(None, spec.windows), default=longest)) < longest:
+            return f"the longest example is longer than the sliding window of {window:,}"
+        if 0 < spec.long_after < longest:
+            return f"positions are encoded otherwise in examples of over {spec.long_after:,} tokens"
     return None

@@ -52,7 +52,7 @@ class Programs:
     def use(self, new: Step, is_new_optimizer: bool) -> None:
         routed = ["aux_loss"] if new.backbone.spec.mixture else []
         self.planner = Planner(new)
-        self.means = means.Means([*new.objective.metric_names[1:], *routed])
+        self.means = means.Means([*new.objective.logged()[1:], *routed], new.metrics)
         self._optimizing = "" if is_new_optimizer else self._optimizing
         self._traced_for = ""
 
@@ -101,7 +101,8 @@ class Programs:
                 model.optimizer.build(model.trainable_variables)
             elif self._optimizing not in ("", trainable):
                 raise InputError(
-                    "The trainable weights have changed since the optimizer was built. "
+                    "The trainable weights have changed since the optimizer was built, as they do "
+                    "when a picture first brings in an adapter's part for the tower. "
                     "Call model.compile again, with a new optimizer."
                 )
             self._optimizing = trainable
@@ -115,8 +116,8 @@ class Programs:
         rate = jax.jit(lambda slots: step.learning_rate(optimizer, slots)[1])
 
         def traced(state: State, data: Any, others: list[Values], *rate: Array) -> Any:
-            with private_keras.rate_fixed(optimizer, *rate), self._lending(others):
-                return self._model.train_step(state, data)
+            with private_keras.rate_fixed(optimizer, *rate):
+                return self.lending_step(state, data, others)
 
         def given(state: State) -> tuple[Any, ...]:
             """So the compiled step is the same for any schedule, and a cache can keep it."""
@@ -124,6 +125,11 @@ class Programs:
             return self._others(), *rates
 
         return self._function(traced, given, training=True)
+
+    def lending_step(self, state: State, data: Any, others: list[Values]) -> Any:
+        """The model's `train_step`, with the frozen models' weights as inputs."""
+        with self._lending(others):
+            return self._model.train_step(state, data)
 
     def test_function(self) -> Callable[..., Any]:
         def traced(state: State, data: Any, others: list[Values]) -> Any:
@@ -155,7 +161,7 @@ class Programs:
 
     def _split(self, batch: Batch, training: bool) -> Split:
         """Each shape is planned once. A compiled step asks before it is traced."""
-        key = training, batch.token_ids.shape, batch.encoder_length
+        key = training, batch.token_ids.shape, batch.encoder_length, batch.picture_sizes
         if key not in self._splits:
             plan = self.planner.for_batch(batch, training)
             self._splits[key] = plan.split
@@ -201,8 +207,8 @@ class Programs:
         )
         slots = loss_scaling.updated(model.optimizer, slots, sums["loss"], norm)
         counted = jax.tree.map(lambda total: jnp.where(applied, total, 0), sums)
-        metric_state, _ = means.record(model.metrics, metric_state, counted)
-        logs = means.of_step(model.metrics, sums)
+        metric_state, _ = self.means.record(model.metrics, metric_state, counted)
+        logs = self.means.of_step(model.metrics, sums)
         logs |= {"grad_norm": norm, "learning_rate": learning_rate, "tokens": batch.count_tokens()}
         return logs, (trainable, frozen, slots, metric_state)
 
@@ -213,7 +219,7 @@ class Programs:
         )
         batch = inputs.with_targets(data, self.step.backbone.spec)
         sums = self.step.evaluate(values, batch, self._split(batch, training=False), self._others())
-        metric_state, logs = means.record(model.metrics, metric_state, sums)
+        metric_state, logs = self.means.record(model.metrics, metric_state, sums)
         return logs, (trainable, frozen, metric_state)
 
 

@@ -16,9 +16,15 @@ from kerasft.formats.preset import Preset
 from kerasft.formats.reference import Reference, name_of
 from kerasft.formats.source import ModelSource
 from kerasft.modeling.paths import Role
-from kerasft.modeling.weights import Values
-from kerasft.saving import loading
+from kerasft.modeling.weights import Values, Weight
+from kerasft.saving import loading, towers
 from kerasft.saving.origin import Origin
+
+
+def _compared(backbone: Backbone) -> list[Weight]:
+    """A frozen tower is left out, since it is read only once a picture needs it."""
+    frozen = {weight.key for weight in backbone.tower_weights() if not weight.trainable}
+    return [weight for weight in backbone.weights if weight.key not in frozen]
 
 
 def noted(backbone: Backbone, origin: Origin) -> Reference:
@@ -33,8 +39,8 @@ def noted(backbone: Backbone, origin: Origin) -> Reference:
     return Reference(
         name=name_of(backbone.spec, backbone.compute_dtype, backbone.lora, exact),
         source=origin.source,
-        checksums={key: list(checksum) for key, checksum in sums.items()},
-        frozen=tuple(weight.key for weight in backbone.non_trainable_weights),
+        checksums={weight.key: list(sums[weight.key]) for weight in _compared(backbone)},
+        frozen=tuple(weight.key for weight in _compared(backbone) if not weight.trainable),
         dtype=backbone.compute_dtype,
         quantize=backbone.scheme.name if backbone.scheme else None,
         lora=backbone.lora.as_json() if backbone.lora else None,
@@ -52,7 +58,9 @@ def is_unchanged(backbone: Backbone, reference: Reference) -> bool:
 
 def within(backbone: Backbone, reference: Reference) -> Values | None:
     """The values that make the model its reference, if only its adapter sets the two apart."""
-    weights = {weight.key: weight for weight in backbone.weights if weight.role is not Role.SCALES}
+    weights = {
+        weight.key: weight for weight in _compared(backbone) if weight.role is not Role.SCALES
+    }
     if weights.keys() != {key for key in reference.checksums if not key.endswith("/scales")}:
         return None
     lora, theirs = backbone.lora and backbone.lora.as_json(), reference.lora
@@ -100,6 +108,8 @@ def load(reference: Reference, like: Backbone) -> tuple[Backbone, Reference]:
         preset.config, like.dtype_policy.name, like.check_memory, quantize, frozen
     )
     origin = loading.load(preset, backbone, load_weights=True, seed=0)
+    if like.tower:
+        towers.load(backbone, origin)
     if backbone.spec.vocabulary_size < like.spec.vocabulary_size:
         backbone.resize_vocabulary(like.spec.vocabulary_size)
     if _shapes(backbone) != _shapes(like):
@@ -114,7 +124,7 @@ def load(reference: Reference, like: Backbone) -> tuple[Backbone, Reference]:
         adapters.restore(backbone, reference.lora)
     elif reference.lora:
         adapters.train_tokens(backbone, reference.lora.get("token_ids", ()))
-    for weight in backbone.weights:
+    for weight in _compared(backbone):
         _, rough = reference.checksums.get(weight.key, (None, None))
         if (kept := reference.adapter.get(weight.key)) is not None:
             weight.fill(kept.astype(weight.dtype).__getitem__)

@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -73,8 +73,12 @@ class References:
         datasets: Sequence[Dataset],
         training: bool,
         run: SavedRun | None = None,
-    ) -> None:
-        """Must come before training, or a checkpoint, changes the model."""
+    ) -> Callable[[], tuple[Step, Values]]:
+        """Must come before training, or a checkpoint, changes the model. So must what it gives.
+
+        Returns:
+            What gets hold of the reference's weights, for examples that are yet to be written.
+        """
         if training or self._pinned or not self._loaded:
             reference, folder = self._for_run(step.backbone, origin, run), run and run.folder
         else:
@@ -100,6 +104,7 @@ class References:
             self.trained = self._loaded = scorer.reference
         else:
             self._pinned = scorer.reference
+        return scorer.open
 
     def _for_run(self, backbone: Backbone, origin: Origin, run: SavedRun | None) -> Reference:
         pinned = self._pinned

@@ -12,10 +12,13 @@ import keras
 from etils import epath
 
 from kerasft._internal.errors import InputError
+from kerasft._internal.tables import Table
 from kerasft.data.batch_source import BatchSource
-from kerasft.data.dataset import Dataset
+from kerasft.data.dataset import Dataset, dataset_of
+from kerasft.data.pictures.picture import Picture
 from kerasft.formats.mirror import Mirror
 from kerasft.planning.workload import Workload
+from kerasft.training.metrics import Watched
 
 Callbacks = Sequence[keras.callbacks.Callback]
 
@@ -44,6 +47,8 @@ class Cursor:
     is_ahead: bool = False
     # Why training stops short of its last step, to go on later.
     paused_by: str | None = None
+    # What `fit` raises once this step is logged and saved.
+    failure: Exception | None = None
     # Whether a callback ended this run for good, in an earlier `fit` call.
     ended: bool = False
     # The step of the latest whole checkpoint.
@@ -55,8 +60,8 @@ class Cursor:
 
     @property
     def data(self) -> Dataset | None:
-        """The source, if it came from `load_dataset`."""
-        return self.source if isinstance(self.source, Dataset) else None
+        """The dataset that the source is, or that it draws on."""
+        return dataset_of(self.source)
 
     @property
     def at_epoch_end(self) -> bool:
@@ -79,12 +84,17 @@ class Checkpoints(Protocol):
 
     def seconds_to_save(self) -> float: ...
 
+    def save_now(self) -> None:
+        """Keeps the last step that has ended, before an error ends the run."""
+
 
 class Samples(NamedTuple):
     prompts: Sequence[str] = ()
     expected: Sequence[str] = ()
     # By step.
     replies: dict[int, list[str]] = {}  # noqa: RUF012 (it is never written to)
+    # Each prompt's.
+    pictures: Sequence[Sequence[Picture]] = ()
 
 
 @dataclass
@@ -95,6 +105,11 @@ class Run:
     # That of a step, if the data came from `load_dataset`.
     workload: Workload | None = None
 
+    # What a run is judged by, unless a callback is told otherwise.
+    watched: Watched = field(default=Watched("val_loss", 1))
+    # What the loss has to show, as it is when this is called.
+    table: Callable[[], Table | None] = lambda: None
+
     # The callbacks fill these in as they join.
     checkpoints: Checkpoints | None = None
     # Where checkpoints are uploaded to.
@@ -103,9 +118,11 @@ class Run:
     result_folder: Path | None = None
     uploads_result: bool = False
     shows_progress: bool = False
-    # The data that callbacks will have the model evaluate, and its loss `before` and `after`.
+    # The data that callbacks will have the model evaluate; the metric that they watch, `before`
+    # and `after`; and all the metrics before.
     held_out: Callable[[], list[Dataset]] = list
     held_out_losses: Callable[[], dict[str, float]] = dict
+    held_out_before: Callable[[], dict[str, float]] = dict
     samples: Callable[[], Samples] = Samples
 
 

@@ -20,6 +20,7 @@ from kerasft.modeling.weights import Values, Weight
 from kerasft.objectives.objective import Objective, Sums
 from kerasft.objectives.replies import scores_by_example
 from kerasft.planning.workload import Split
+from kerasft.training import metrics as keras_metrics
 from kerasft.training.means import per_count
 
 T = TypeVar("T")
@@ -41,6 +42,8 @@ class Step:
     head: Head
     objective: Objective
     options: Options
+    # The Keras metrics that are fed the head's outputs.
+    metrics: tuple[keras.metrics.Metric, ...] = ()
 
     def weights(self) -> list[Weight]:
         return [*self.backbone.weights, *self.head.weights]
@@ -52,7 +55,7 @@ class Step:
 
     def learning_settings(self) -> dict[str, Any]:
         """What it does to the gradient. Each is `None` for plain next-token training."""
-        own = {type(self.objective).__name__: self.objective.get_config()}
+        own = {type(self.objective).__name__: self.objective.public_config()}
         return {
             "loss": None if own == {"NextToken": {}} else keras.saving.serialize_keras_object(own),
             "router_aux_loss_coef": self.router_weight,
@@ -68,7 +71,7 @@ class Step:
 
     def scores(self, values: Values, batch: Batch, split: Split, examples: int) -> Array:
         """The log-probabilities of this batch's examples, at their places among all the data's."""
-        return self._forward(values, batch, split, functools.partial(scores_by_example, examples))
+        return self.forward(values, batch, split, functools.partial(scores_by_example, examples))
 
     def gradients(
         self,
@@ -102,13 +105,12 @@ class Step:
         return {name: per_count(total, count) for name, total in gradients.items()}, sums
 
     def _overview(self, values: Values, batch: Batch, split: Split) -> Sums:
-        return self.objective.overview(
-            batch, functools.partial(self._forward, values, batch, split)
-        )
+        return self.objective.overview(batch, functools.partial(self.forward, values, batch, split))
 
-    def _forward(
+    def forward(
         self, values: Values, batch: Batch, split: Split, use: Callable[[Any, Batch], T]
     ) -> T:
+        """The sum of what `use` makes of each micro-batch's outputs."""
         return self._add_up(lambda b: use(self._outputs(values, b, split)[0], b), batch, split)
 
     def _sums(
@@ -128,11 +130,14 @@ class Step:
             step._outputs(own, batch, split)[0] for step, own in zip(steps, others, strict=True)
         ]
         sums = self.objective.sums(outputs, batch, overview, *frozen)
-        if missing := {"count", *self.objective.metric_names} - sums.keys():
+        if missing := {"count", *self.objective.logged()} - sums.keys():
             name = type(self.objective).__name__
             raise InputError(
                 f"{name}.sums must give {min(missing)!r} too. Received: {sorted(sums)}."
             )
+        if self.metrics:
+            predictions = self.objective.predictions(outputs, batch)
+            sums = sums | keras_metrics.sums(self.metrics, predictions)
         sums = {name: jnp.asarray(total, jnp.float32) for name, total in sums.items()}
         if routing is not None:
             shares = self.objective.shares(batch)
@@ -163,7 +168,9 @@ class Step:
         shape = (split.mesh.shards("rows"), split.micro_batches, split.rows)
         batch = batch.flattened()
         extra = split.length - batch.token_ids.shape[1]
-        padded = batch._replace(encoder=None).map(lambda x: jnp.pad(x, [(0, 0), (0, extra)]))
+        padded = batch._replace(encoder=None, pictures=None).map(
+            lambda x: jnp.pad(x, [(0, 0), (0, extra)])
+        )
 
         def arrange(x: Array) -> Array:
             # Each shard keeps its own rows, of which the bounds count the first.
@@ -172,7 +179,8 @@ class Step:
             x = x.reshape(*shape, -1).swapaxes(0, 1).reshape(split.micro_batches, -1, x.shape[2])
             return self.backbone.distribution.constrain(x, (None, "rows", None))
 
-        stacked, work = padded._replace(encoder=batch.encoder).map(arrange), jax.jit(work)
+        padded = padded._replace(encoder=batch.encoder, pictures=batch.pictures)
+        stacked, work = padded.map(arrange), jax.jit(work)
 
         def micro_batch(index: Array | int) -> Batch:
             return stacked.map(lambda x: x[index])

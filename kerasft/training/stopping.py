@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kerasft._internal.notices import notify
+from kerasft._internal.notices import notify, warn
 from kerasft.data.batch import Batch
 from kerasft.data.dataset import Dataset
 from kerasft.data.tokenizer import Tokenizer
@@ -31,12 +31,21 @@ class Stop(NamedTuple):
         )
 
 
-def for_adapter(origin: Origin, tokenizer: Tokenizer | None, data: Dataset) -> Stop | None:
+def for_adapter(
+    origin: Origin, tokenizer: Tokenizer | None, data: Dataset, learns_targets: bool
+) -> Stop | None:
     if not tokenizer or not origin.learns_stop_token or data.corpus.kind != "demos":
         return None
     stops = [i for i in origin.stop_ids(None) if tokenizer.decode([i])]
     ends = [i for i in tokenizer.end_ids() if i in data.added_targets and i not in stops]
     if not (stops and ends):
+        return None
+    if not learns_targets:
+        warn(
+            f"The base model does not stop at {tokenizer.decode(ends[:1])}, and distillation "
+            "cannot teach an adapter to. kerasft and a merged export stop there. With PEFT, give "
+            f"generate eos_token_id={[*stops, *ends]}."
+        )
         return None
     notify(
         f"The base model does not stop at {tokenizer.decode(ends[:1])}, so the adapter also "

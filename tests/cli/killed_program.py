@@ -1,6 +1,6 @@
 """Runs a command again and again, killing it at seeded moments, and then lets it finish.
 
-Each attempt is a fork of this process, which saves importing Keras twenty times.
+Each attempt is a fork of this process, which saves importing Keras each time.
 """
 
 import importlib
@@ -16,7 +16,7 @@ from kerasft.callbacks.progress import Progress
 from kerasft.cli import main
 
 importlib.import_module("kerasft.formats.checkpoint_tensors")
-seed, folder, *words = sys.argv[1:]
+kills, seed, folder, *words = sys.argv[1:]
 
 
 def attempt(steps, delay):
@@ -35,7 +35,7 @@ def attempt(steps, delay):
 
 
 draw, statuses, in_a_save = random.Random(seed), [], 0
-for _ in range(20):
+for _ in range(int(kills)):
     statuses.append(attempt(draw.randint(1, 6), draw.choice([0, draw.uniform(0, 0.15)])))
     in_a_save += any(Path(folder).glob("checkpoints/*tmp*"))
 print(json.dumps({"statuses": [*statuses, attempt(None, 0)], "in_a_save": in_a_save}))

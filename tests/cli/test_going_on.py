@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -115,4 +116,4 @@ def test_a_run_yaml_goes_on_from_its_result_with_new_data(cli, words, tmp_path, 
     for model in "a", "saved":
         flags = {"model": model, "data": "judged.jsonl", "output_dir": "c", "lora_r": 2}
         flags["lora_target_modules"] = "all-linear"
-        assert Run(read_settings(flags), command="dpo").settings.lora_alpha == 4
+        assert Run(replace(read_settings(flags), command="dpo")).settings.lora_alpha == 4

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import yaml
 
@@ -13,19 +12,14 @@ from kerasft.callbacks import Progress
 from kerasft.recipes.settings import Settings
 from kerasft.recipes.training import Run
 from tests import processes, snippets, tiny
-from tests.small_run import learned, saved_steps
+from tests.sampling import sampled
+from tests.small_run import assert_same_run, saved_steps
 
 
 @pytest.fixture
 def words(gpt2, tmp_path):
     data = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(12))
     return ["sft", "--model", gpt2, "--data", data, "--batch-size=3", "--no-packing", "--samples=0"]
-
-
-def assert_same_run(found, expected):
-    assert learned(found) == learned(expected)
-    (name,) = (path.name for path in expected.glob("model/*.safetensors"))
-    np.testing.assert_equal(*(tiny.read_tensors(run / "model", name) for run in (found, expected)))
 
 
 @pytest.mark.slow
@@ -78,17 +72,18 @@ def test_a_second_live_command_is_refused(words, gpt2, tmp_path):
 
 
 @pytest.mark.slow
-def test_twenty_kills_change_no_bit(cli, words, tmp_path):
+@pytest.mark.parametrize("kills", sampled([5, 20], [5]))
+def test_kills_change_no_bit(kills, cli, words, tmp_path):
     flags = "--lora-r=2 --lora-dropout=0.2"
     words[2] = tiny.write_gpt2(tmp_path / "gpt2", resid_pdrop=0.1)
-    words += ["--max-steps=170", "--learning-rate=1e-3", *flags.split()]
+    words += [f"--max-steps={8 * kills + 10}", "--learning-rate=1e-3", *flags.split()]
     program = snippets.ROOT / "tests/cli/killed_program.py"
     (result,) = processes.run_together(
-        [[program, flags, tmp_path / "killed", *words, "--save-steps=3"]], devices=1
+        [[program, str(kills), flags, tmp_path / "killed", *words, "--save-steps=3"]], devices=1
     )
     found = json.loads(result.stdout)
-    assert found["statuses"] == [-signal.SIGKILL] * 20 + [0], result.stderr
-    assert found["in_a_save"] >= 3
-    print(f"{found['in_a_save']} of 20 kills were during a save")
+    assert found["statuses"] == [-signal.SIGKILL] * kills + [0], result.stderr
+    assert found["in_a_save"] >= 3 or kills < 20
+    print(f"{found['in_a_save']} of {kills} kills were during a save")
     cli(*words, "--output-dir", tmp_path / "unbroken")
     assert_same_run(tmp_path / "killed", tmp_path / "unbroken")

@@ -80,9 +80,9 @@ def test_a_broken_card_is_named_and_can_be_passed(sums, names, configs):
     ("files", "card"),
     [
         (["sums.py"], {}),
-        (["a.jsonl", "b.jsonl.zst"], {}),
+        (["a.jsonl", "b.jsonl.lz4"], {}),
         (["en.jsonl", "fr.jsonl"], {"dataset_info": [{"config_name": n} for n in ("en", "fr")]}),
-        (["en.jsonl.zst"], {"configs": [{"config_name": "en", "data_files": "en.*"}, FRENCH]}),
+        (["en.jsonl.lz4"], {"configs": [{"config_name": "en", "data_files": "en.*"}, FRENCH]}),
         (["en.csv"], {"configs": [{"config_name": "en", "column_names": ["text"]}, FRENCH]}),
     ],
 )

@@ -199,7 +199,7 @@ def test_json_that_a_reply_is_to_write_stays_text(texts, ids):
     ],
 )
 def test_a_row_with_a_picture_a_sound_or_a_video_is_refused(ids, row):
-    with pytest.raises(kerasft.InputError, match="kerasft trains on text alone"):
+    with pytest.raises(kerasft.InputError, match="takes only text|is not given|Expected text"):
         ids([row])
 
 

@@ -58,7 +58,7 @@ def test_a_folder_of_splits_uses_train_and_says_so(tmp_path, texts, caplog, patt
         (["a.jsonl", "notes.txt"], None, r"several formats.*\*.jsonl"),
         (["main/train.json", "hard/train.json"], None, "each of: hard, main"),
         (["data/all/train.json", "data/math/train.json"], None, "each of: data/all, data/math"),
-        (["a.jsonl", "b.jsonl.zst"], None, "b.jsonl.zst, which kerasft cannot unpack"),
+        (["a.jsonl", "b.jsonl.lz4"], None, "b.jsonl.lz4, which kerasft cannot unpack"),
         (["README.md"], None, "holds no JSON"),
     ],
 )

@@ -60,6 +60,7 @@ def test_heads_that_the_tensor_axis_does_not_divide_train(llama, tmp_path, kv_he
     ids=str,
 )
 @pytest.mark.slow
+@pytest.mark.parametrize("family", sampled(["llama", "gpt2"], ["llama"]), indirect=True)
 def test_logits_and_replies_are_the_same(family, mesh):
     ids, prompts = tiny.token_ids(3, 21), [[5, 6, 7], [8] * 30, [9], [4, 4]]
     (logits, replies), expected = (

@@ -7,7 +7,7 @@ import pytest
 import kerasft
 from kerasft.backbones.placement import backbone_class
 from kerasft.generation.decoding import Decoder
-from kerasft.generation.generator import Sampling
+from kerasft.generation.sampling import Sampling, Stops
 from kerasft.ops.quantization import SCHEMES
 from kerasft.planning import hardware
 from tests import collectives, shapes, tiny
@@ -96,15 +96,15 @@ def test_weights_stay_in_a_layout_of_the_users_own():
 
 def test_a_stream_moves_no_weight_either(llama, monkeypatch):
     keras.distribution.set_distribution(kerasft.distribute(fsdp=8))
-    generator, moved = kerasft.CausalLM.from_preset(llama)._generator, []
-    advance = generator._decoder.advance
+    generator, moved = kerasft.CausalLM.from_preset(llama).generator, []
+    advance = generator._decoder._advance
 
     def watched(*arguments):
         moved.append(collectives.largest(advance.lower(*arguments).compile().as_text()))
         return advance(*arguments)
 
-    monkeypatch.setattr(generator._decoder, "advance", watched)
-    assert len(list(generator.stream([5, 6], 3, (), Sampling()))) == 3
+    monkeypatch.setattr(generator._decoder, "_advance", watched)
+    assert len(list(generator.stream([5, 6], 3, Stops(), Sampling()))) == 3
     assert max(moved).values <= tiny.VOCABULARY
 
 

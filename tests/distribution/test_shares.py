@@ -10,6 +10,7 @@ import pytest
 
 import kerasft
 from tests import tiny
+from tests.sampling import sampled
 
 
 def held():
@@ -54,7 +55,9 @@ class Peak:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{"fsdp": 8}, {"fsdp": 2, "sequence": 4}], ids=str)
+@pytest.mark.parametrize(
+    "mesh", sampled([{"fsdp": 8}, {"fsdp": 2, "sequence": 4}], [{"fsdp": 8}]), ids=str
+)
 def test_loading_building_the_optimizer_saving_and_exporting_stay_sharded(llama, tmp_path, mesh):
     sizes = [tensor.nbytes for tensor in tiny.read_tensors(llama).values()]
     # A kilobyte covers the optimizer's and the metrics' scalars.

@@ -7,6 +7,7 @@ import pytest
 
 from kerasft.ops.attention import choice
 from kerasft.ops.attention.blockwise import Blockwise
+from kerasft.ops.attention.by_head import ByHead
 from kerasft.ops.attention.cudnn import Cudnn
 from kerasft.ops.attention.splash import Splash
 from kerasft.ops.mask import Mask
@@ -33,6 +34,10 @@ def test_each_key_may_have_its_own_last_query():
 @pytest.mark.parametrize(("queries", "keys", "has_bias"), [(21, 37, False), (37, 37, True)])
 def test_attention_both_ways_and_across_rows_is_right(queries, keys, has_bias):
     assert_right_both_ways(Blockwise(8), queries, keys, has_bias)
+
+
+def test_attention_head_by_head_is_right():
+    assert_right_both_ways(ByHead(16), 21, 37, has_bias=False)
 
 
 def test_every_device_has_the_same_causal_work_at_every_step():

@@ -74,8 +74,10 @@ def test_the_loss_never_holds_all_the_logits():
 )
 def test_sampling_draws_from_the_truncated_distribution(temperature, top_k, top_p, odds):
     logits = jnp.tile(jnp.log(jnp.array([0.1, 0.4, 0.2, 0.3])), (8000, 1))
-    drawn = sample(jax.random.split(jax.random.key(0), 8000), logits, temperature, top_k, top_p)
-    shares = np.bincount(drawn, minlength=4) / 8000
+    # Two share a block, and the last block is not whole.
+    places, keys = np.array([3, 100, 130, 290]), jax.random.split(jax.random.key(0), 8000)
+    logits = jnp.full((8000, 300), -jnp.inf).at[:, places].set(logits / temperature)
+    shares = np.bincount(sample(keys, logits, (top_k, top_p)), minlength=300)[places] / 8000
     np.testing.assert_allclose(shares, np.divide(odds, sum(odds)), atol=0.02)
 
 
@@ -128,14 +130,14 @@ def test_a_vocabulary_that_is_split_stays_so_and_gives_the_draws_of_sorting():
     logits = np.random.default_rng(0).normal(0, 3, (16, 4096)).astype(np.float32)
     keys, mesh = jax.random.split(jax.random.key(0), 16), kerasft.distribute(tensor=8).mesh
     split = jax.device_put(logits, NamedSharding(mesh, PartitionSpec(None, "tensor")))
-    program = jax.jit(sample).lower(keys, split, *np.float32([1, 1, 1])).compile()
+    program = jax.jit(sample).lower(keys, split, tuple(np.float32([1, 1]))).compile()
     assert " sort(" not in program.as_text()
-    assert collectives.largest(program.as_text()).values <= 16 * 8
+    assert collectives.largest(program.as_text()).values <= 16 * 128
     for temperature, *cuts in np.float32([(1, 4096, 1), (0.7, 50, 0.9), (2, 4096, 0.5), (3, 7, 1)]):
         scaled = logits / temperature
         allowed = jnp.where(KEPT_BY_SORTING(scaled, *cuts), scaled, -jnp.inf)
-        expected = jax.vmap(jax.random.categorical)(keys, allowed)
-        np.testing.assert_array_equal(program(keys, split, temperature, *cuts), expected)
+        found = program(keys, split / temperature, tuple(cuts))
+        np.testing.assert_array_equal(found, jax.jit(sample)(keys, allowed))
 
 
 @pytest.mark.parametrize(("inputs", "parts"), [(192, 2), (192, 3), (144, 8), (48, 4)])

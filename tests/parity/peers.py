@@ -19,15 +19,16 @@ def stirred(model):
     return model
 
 
-def write(name, folder):
+def write(name, folder, **changes):
     """Saves a model in several files, under the config exactly as it is spelled above."""
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+    spelled = json.dumps(CONFIGS[name] | changes)
+    (folder / "config.json").write_text(spelled)
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(folder)
     model = stirred(transformers.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(folder, max_shard_size="100KB")
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+    (folder / "config.json").write_text(spelled)
     tiny.write_tokenizer(folder)
     return folder
 

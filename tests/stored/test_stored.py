@@ -62,6 +62,13 @@ def test_a_stored_adapter_is_scored_against_its_reference(stored):
     assert write.preference_loss_of(kerasft.CausalLM.from_preset(stored)) == expected(stored)
 
 
+@each_version("classifier")
+def test_a_stored_classifier_keeps_its_labels(stored):
+    model = kerasft.TextClassifier.from_preset(stored)
+    assert list(model.class_names) == ["cat", "mat"]
+    assert model.predict(["the cat"])[0].tolist() == expected(stored, "logits")
+
+
 @each_version("checksums")
 def test_a_stored_adapter_knows_its_base(stored, tmp_path):
     assert write.loss_of(kerasft.CausalLM.from_preset(stored)) == expected(stored)
@@ -78,6 +85,21 @@ def test_a_stored_preset_opens_with_its_template_and_context(stored):
     assert write.loss_of(model) == expected(stored)
 
 
+@each_version("stream")
+def test_a_stored_streams_state_leads_to_the_same_rows(stored):
+    fingerprint, steps = write.stream_steps()
+    steps.set_state(json.loads((stored / "state.json").read_text()))
+    found = {"fingerprint": fingerprint, "next": write.tokens_in(next(steps))}
+    assert found == json.loads((stored / "expected.json").read_text())
+
+
+@each_version("scores")
+def test_stored_scores_are_compared(stored, capsys):
+    assert main(["compare", str(stored), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)["scores"]
+    assert found == json.loads((stored / "expected.json").read_text())
+
+
 def test_the_manual_gives_each_formats_version():
     page = (snippets.ROOT / "docs" / "formats.md").read_text()
     assert dict(re.findall(r"^\| ([^|]+) \| (\d+) \|", page, re.M)) == {
@@ -88,6 +110,7 @@ def test_the_manual_gives_each_formats_version():
         "`base_checksums.json`": str(write.VERSIONS["checksums"]),
         "`reference/`": str(write.VERSIONS["reference"]),
         "`kerasft.json`": str(write.VERSIONS["preset"]),
+        "`scores.jsonl`": str(write.VERSIONS["scores"]),
         "Tokens": str(cache.FORMAT_VERSION),
         "A reference's scores": str(reference_scores.FORMAT_VERSION),
     }

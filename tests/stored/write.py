@@ -4,6 +4,7 @@ Usage, from the repository's root: python -m tests.stored.write
 """
 
 import contextlib
+import itertools
 import json
 import shutil
 import tempfile
@@ -11,8 +12,10 @@ from pathlib import Path
 
 import kerasft
 from kerasft.cli import main
-from kerasft.formats import bases, checkpoints, peft, reference
+from kerasft.data.streaming import pipeline
+from kerasft.formats import bases, checkpoints, peft, reference, scores
 from kerasft.formats.keras_nlp import original
+from kerasft.formats.preset import Preset
 from kerasft.recipes import folder as run_folder
 from kerasft.tasks import keras_files
 from tests import tiny
@@ -26,6 +29,9 @@ VERSIONS = {
     "preset": original.FORMAT_VERSION,
     "checksums": bases.CHECKSUMS_VERSION,
     "reference": reference.FORMAT_VERSION,
+    "classifier": 1,
+    "stream": 1,
+    "scores": scores.FORMAT_VERSION,
 }
 WORDS = ["sft", "--model=base", "--data=pairs.jsonl", "--lora-r=2", "--lora-target-modules=c_fc"]
 WORDS += ["--max-steps=3", "--eval-fraction=0.3", "--learning-rate=0.01", "--samples=1"]
@@ -123,6 +129,49 @@ def _reference(target):
     return {"loss": model.evaluate(data, verbose=0, return_dict=True)["loss"]}
 
 
+def _classifier(target):
+    model = kerasft.TextClassifier.from_preset("base", class_names=["cat", "mat"])
+    model.enable_lora(2, target_modules=["c_fc"])
+    model.compile(kerasft.optimizers.AdamW(0.05))
+    model.fit(["the cat", "a mat"], ["cat", "mat"], epochs=2, verbose=0)
+    model.export_to_peft(target)
+    tiny.edit_json(target / "adapter_config.json", base_model_name_or_path="base")
+    return {"logits": model.predict(["the cat"])[0].tolist()}
+
+
+def stream_steps():
+    """Those of a mixture, so that its state has Grain's part too."""
+    tiny.write_rows(Path("more.jsonl"), tiny.pairs(400, seed=1))
+    options = {"weights": [1, 3], "batch_size": 1, "max_length": 48, "streaming": True}
+    stream = kerasft.load_dataset(
+        ["pairs.jsonl", "more.jsonl"], Preset("base").tokenizer, **options
+    )
+    return stream.fingerprint, pipeline.steps(
+        stream.pools, stream.weights, stream.packer, (0, 1), 1, 200
+    )
+
+
+def tokens_in(step):
+    return [example.ids.tolist() for row in step for example in row.examples]
+
+
+def _stream(target):
+    fingerprint, steps = stream_steps()
+    list(itertools.islice(steps, 100))
+    target.mkdir()
+    (target / "state.json").write_text(json.dumps(steps.get_state()))
+    return {"fingerprint": fingerprint, "next": tokens_in(next(steps))}
+
+
+def _scores(target):
+    target.mkdir()
+    (target / "metrics.jsonl").write_text('{"step": 4}\n')
+    scores.add(
+        target, scores.Evaluation(4, {"limit": 9}, [scores.Score("sums", "acc", 0.5, 0.1, 2)])
+    )
+    return {"sums acc (2-shot, limit=9)": 0.5}
+
+
 if __name__ == "__main__":
     for kind, write in {
         "run": _run,
@@ -131,6 +180,9 @@ if __name__ == "__main__":
         "preset": _preset,
         "checksums": _checksums,
         "reference": _reference,
+        "classifier": _classifier,
+        "stream": _stream,
+        "scores": _scores,
     }.items():
         if not (target := HERE / f"{kind}-{VERSIONS[kind]}").exists():
             with tempfile.TemporaryDirectory() as name, contextlib.chdir(name):

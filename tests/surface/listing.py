@@ -25,6 +25,7 @@ _MODEL = (
 # Beside those that come from Keras, and the attributes that a docstring names.
 _MEMBERS = {
     "kerasft.CausalLM": f"{_MODEL} export_to_transformers export_to_peft save_to_preset",
+    "kerasft.TextClassifier": "from_preset fit evaluate predict",
     "kerasft.losses.PairLoss": "per_pair reward",
     "kerasft.losses.TokenLoss": "per_token",
     "kerasft.losses.Objective": "sums frozen_models",
@@ -40,6 +41,7 @@ _MEMBERS = {
 # Users are given these, and do not make them.
 _GIVEN = {"Dataset": Dataset, "Tokenizer": Tokenizer, "Backbone": Backbone}
 _NOT_CALLED = (*_GIVEN.values(), kerasft.CausalLM, kerasft.Task, kerasft.Batch, Exception)
+_NOT_CALLED += (kerasft.TextClassifier,)
 _NOT_CALLED += (layers.Cache, layers.Context, layers.Cost, layers.Logits, layers.Scope)
 _PREFACE = """# API
 

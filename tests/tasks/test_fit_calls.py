@@ -104,7 +104,13 @@ def test_text_in_any_container_is_told_of_load_dataset(model):
     model.compile()
     arrays = [np.array(texts, kind) for kind in (str, bytes, object)]
     tables = [pandas.Series(texts), pandas.Series(texts, dtype="string"), pandas.DataFrame(texts)]
-    for x in texts, tuple(texts), {"token_ids": texts}, *arrays, *tables:
+    for x in texts, {"token_ids": texts}, *arrays:
+        for call in model.predict, model:
+            with pytest.raises(kerasft.InputError, match="takes tokens.*load_dataset"):
+                call(x)
+        with pytest.raises(kerasft.InputError, match="load_dataset"):
+            model.fit(ids, x)
+    for x in tuple(texts), *tables:
         for call in model.fit, model.evaluate, model.predict, model:
             with pytest.raises(kerasft.InputError, match="takes tokens.*load_dataset"):
                 call(x)
@@ -120,7 +126,7 @@ def test_an_override_that_would_never_be_called_is_refused(llama, name):
     model.compile()
     for call in model.fit, model.evaluate, model.train_on_batch, model.test_on_batch:
         with pytest.raises(
-            kerasft.InputError, match=f"Mine overrides {name}.*(TokenLoss|callback)"
+            kerasft.InputError, match=f"Mine overrides {name}.*(TokenLoss|callback|metrics=)"
         ):
             call(tiny.token_ids())
 

@@ -11,6 +11,7 @@ import kerasft
 from kerasft.backbones import inputs
 from kerasft.callbacks import Checkpoint
 from tests import small_run, tiny
+from tests.sampling import sampled
 
 IDS = tiny.token_ids(8, 16)
 load = kerasft.CausalLM.from_preset
@@ -24,6 +25,7 @@ def losses(model, **options):
 
 @pytest.mark.slow
 @both
+@pytest.mark.parametrize("family", sampled(["llama", "gpt2"], ["llama"]), indirect=True)
 def test_codes_train_and_generate_as_the_floats_that_they_stand_for(name, family, tmp_path, caplog):
     model = load(family, quantize=name)
     model.export_to_transformers(tmp_path)

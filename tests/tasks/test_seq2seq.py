@@ -114,7 +114,9 @@ def test_the_commands_train_resume_exactly_and_reply(t5, tmp_path, capsys):
         ("sft --mesh sequence=2", "A mesh with sequence=2"),
         ("sft --chat-template default", "--chat-template"),
         ("sft --lora-r 2 --add-tokens {", "trainable_token_indices)"),
-        ("plan --loss-type ipo", "--loss-type"),
+        ("plan --loss-type ipo", "`kerasft dpo`"),
+        ("grpo --reward json", "`kerasft grpo`"),
+        ("classify", "`kerasft classify`"),
         ("chat", "A chat"),
     ],
 )

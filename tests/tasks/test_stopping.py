@@ -26,3 +26,14 @@ def test_each_reply_gets_one_more_target_only_if_the_base_would_go_on(tmp_path, 
         losses += [*-logs[places[example.ids[places] == END], STOP]]
         assert len(losses) == len(places) + 2
     assert model.fit(data, verbose=0).history["loss"] == pytest.approx([np.mean(losses)], 1e-5)
+
+
+@pytest.mark.slow
+def test_distillation_says_that_it_cannot_teach_the_stop(tmp_path, caplog):
+    folder = tiny.write_llama(tmp_path, eos_token_id=STOP)
+    model, teacher = (kerasft.CausalLM.from_preset(folder) for _ in range(2))
+    model.enable_lora(2)
+    model.compile(loss=kerasft.losses.Distillation(teacher))
+    model.fit(kerasft.load_dataset([tiny.chat("a", "cat")], model.tokenizer), verbose=0)
+    assert f"eos_token_id={[STOP, END]}" in caplog.text
+    assert "also learns" not in caplog.text

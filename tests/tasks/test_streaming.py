@@ -9,6 +9,7 @@ from tokenizers import decoders
 from kerasft.data.tokenizer import Tokenizer
 from kerasft.formats.preset import Preset
 from kerasft.generation.prompts import Prompt
+from kerasft.generation.sampling import Stops
 from kerasft.generation.streaming import Stream
 
 STOP = 1
@@ -49,7 +50,7 @@ def ids_of(tokenizer, text):
 def test_the_pieces_join_to_the_text_decoded_at_once(any_tokenizer, fragments, stops):
     ids = [i for text, start, end in fragments for i in ids_of(any_tokenizer, text)[start:end]]
     stops = stops or not ids
-    stream = Stream(Prompt([0], any_tokenizer), ids + [STOP] * stops, [STOP])
+    stream = Stream(Prompt([0], any_tokenizer), ids + [STOP] * stops, Stops([STOP]))
     assert "".join(stream) == any_tokenizer.decode(ids)
     assert stream.is_cut != stops
 
@@ -57,7 +58,15 @@ def test_the_pieces_join_to_the_text_decoded_at_once(any_tokenizer, fragments, s
 def test_text_comes_before_the_next_token_is_asked_for(any_tokenizer):
     ids = ids_of(any_tokenizer, "a🙂 a a")
     tokens = iter(ids)
-    pieces = iter(Stream(Prompt([0], any_tokenizer), tokens, [STOP]))
+    pieces = iter(Stream(Prompt([0], any_tokenizer), tokens, Stops([STOP])))
     assert [next(pieces) for _ in range(4)] == ["a", "", "", ""]
     assert next(pieces) + next(pieces) == "🙂 a"
     assert list(tokens) == ids[-1:]
+
+
+@given(text=st.text("a €", max_size=12), stop=st.text("a €", min_size=1, max_size=3))
+def test_a_stream_never_shows_a_stop_string_or_its_start(any_tokenizer, text, stop):
+    stops, ids = Stops([STOP], [stop], any_tokenizer.decode), [*ids_of(any_tokenizer, text), STOP]
+    end = next(size for size in range(1, len(ids) + 1) if stops.end(ids[:size]))
+    stream = Stream(Prompt([0], any_tokenizer), ids[:end], stops)
+    assert "".join(stream) == any_tokenizer.decode(ids[:-1]).partition(stop)[0]

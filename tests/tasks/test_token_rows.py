@@ -28,7 +28,11 @@ def step(model, rows=ROWS, epochs=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{}, {"fsdp": 2, "tensor": 2, "sequence": 2}], ids=["1", "8"])
+@pytest.mark.parametrize(
+    "mesh",
+    [pytest.param({}, marks=pytest.mark.exhaustive), {"fsdp": 2, "tensor": 2, "sequence": 2}],
+    ids=["1", "8"],
+)
 def test_the_rows_get_the_update_of_full_tuning_and_no_others_do(family, tmp_path, mesh):
     full = kerasft.CausalLM.from_preset(family)
     step(full)

@@ -166,11 +166,11 @@ def test_lora_after_training_needs_a_new_optimizer(model):
     [
         (lambda m, d: m.fit(d), "model.compile"),
         (lambda m, d: m.compile(loss="mse"), "kerasft.losses"),
-        (lambda m, d: m.compile(metrics=["accuracy"]), "takes no metrics"),
+        (lambda m, d: m.compile(metrics=["acuracy"]), "acuracy"),
         (lambda m, d: m.compile(keras.optimizers.SGD(gradient_accumulation_steps=2)), "averages"),
         (lambda m, d: m.compile() or m.fit(d, batch_size=4), "Give it to load_dataset"),
         (lambda m, d: m.compile() or m.fit(d, validation_split=0.1), "data.split"),
-        (lambda m, d: m.compile() or m.fit(["a cat"]), "load_dataset"),
+        (lambda m, d: m.compile() or m.fit(np.ones((1, 2), int), ["a cat"]), "load_dataset"),
         (lambda m, d: m.compile() or m.fit(d, epochs=0.5), "epochs must be a whole number"),
         (lambda m, d: m.compile() or m.fit((d, d)), "validation_data=held_out"),
         (
@@ -206,7 +206,7 @@ def test_a_mistake_is_named_and_the_weights_survive_it(model, mistake, complaint
 
 
 @pytest.mark.parametrize(
-    "mistake", [{"metrics": ["accuracy"]}, {"optimizer": "adamw_torch"}], ids=str
+    "mistake", [{"metrics": ["acuracy"]}, {"optimizer": "adamw_torch"}], ids=str
 )
 def test_a_refused_compile_leaves_the_earlier_one_in_force(model, mistake):
     model.compile(neftune_noise_alpha=5)

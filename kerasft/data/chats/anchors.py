@@ -9,7 +9,7 @@ import re
 from collections.abc import Container
 from typing import Literal, NamedTuple
 
-from kerasft.data.chats.messages import Chat, Message
+from kerasft.data.chats.messages import PICTURE, Chat, Message
 
 _MARK = "7301958462"
 MARKS = re.compile(rf"{_MARK}(\d{{7}})")
@@ -64,18 +64,20 @@ def _marked_message(message: Message, turn: int, pieces: list[Piece]) -> Message
         pieces.append(Piece(turn, kind, core, offset if offset < 0 else offset + before, cut))
         return text[: before + cut] + mark_of(len(pieces) - 1) + text[before + cut :]
 
-    role, content, trained, reasoning, calls, labels = message
+    role, content, trained, reasoning, calls, labels, pictures = message
     if role == "assistant" and (end := content.rfind(END_OF_THINK)) >= 0:
         start = content.find(THINK, 0, end)
         start, rest = 0 if start < 0 else start + len(THINK), end + len(END_OF_THINK)
         thought = put("reasoning", content[start:end], start)
         content = content[:start] + thought + END_OF_THINK + put("text", content[rest:], rest)
+    elif pictures:
+        content = PICTURE.join(put("text", text) for text in message.texts)
     else:
         content = put("text", content, 0)
     if reasoning or calls:
         reasoning = put("reasoning", reasoning)
         calls = tuple(call._replace(name=put("call", call.name)) for call in calls)
-    return Message(role, content, trained, reasoning, calls, labels)
+    return Message(role, content, trained, reasoning, calls, labels, pictures)
 
 
 def find(text: str, marked_text: str, pieces: list[Piece]) -> list[Anchor] | None:

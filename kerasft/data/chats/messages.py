@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from dataclasses import field as option
 from typing import Any, NamedTuple
 
 from kerasft.data import fields, media
@@ -20,6 +22,9 @@ _ROLES = {
 # Data and templates each use one of these.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_PICTURE_PARTS = ("image", "image_url", "input_image")
+# Stands for a picture in a message's content. Unicode sets it aside for a program's own use.
+PICTURE = "\uffff"
 _LABELS = ("name", "tool_call_id")
 # Any of these at 0 or false keeps a reply from being trained.
 _SWITCHES = ("weight", "Weight", "train", "trainable", "training", "loss", "loss_mask")
@@ -41,6 +46,15 @@ class Call(NamedTuple):
     id: str = ""
 
 
+@dataclass(frozen=True)
+class Reference:
+    """A picture that is not opened yet. Without a value, it is the next in its row's column."""
+
+    value: Any
+    field: str = option(compare=False)
+    is_sound: bool = False
+
+
 class Message(NamedTuple):
     role: str
     content: str
@@ -49,6 +63,22 @@ class Message(NamedTuple):
     calls: tuple[Call, ...] = ()
     # The speaker's `name` and the `tool_call_id`, for the templates that show them.
     labels: tuple[tuple[str, str], ...] = ()
+    # For each `PICTURE` in the content: a `Reference`, and then its `Picture` or its `Sound`.
+    pictures: tuple[Any, ...] = ()
+
+    @property
+    def texts(self) -> list[str]:
+        """The content before, between and after the pictures."""
+        return self.content.split(PICTURE) if self.pictures else [self.content]
+
+    @property
+    def parts(self) -> list[dict[str, str]]:
+        """The content as a template takes it."""
+        parts = list[dict[str, str]]()
+        for number, text in enumerate(self.texts):
+            parts += [{"type": "image"}] * bool(number)
+            parts += [{"type": "text", "text": text}] * bool(text or not self.pictures)
+        return parts
 
 
 class Chat(NamedTuple):
@@ -56,6 +86,22 @@ class Chat(NamedTuple):
     tools: Sequence[Any] | None = None
     # More values for the template, such as `documents` or `enable_thinking`.
     variables: Mapping[str, Any] | None = None
+
+    @property
+    def pictures(self) -> list[Any]:
+        return [picture for message in self.messages for picture in message.pictures]
+
+
+def as_dict(message: Message) -> dict[str, Any]:
+    """As transformers and TRL have a message."""
+    turn: dict[str, Any] = {
+        "role": message.role,
+        "content": message.parts if message.pictures else message.content,
+        **dict(message.labels),
+    }
+    functions = [{"name": call.name, "arguments": call.arguments} for call in message.calls]
+    calls = [{"type": "function", "function": function} for function in functions]
+    return turn | ({"tool_calls": calls} if calls else {})
 
 
 def parse_messages(value: object, field: str) -> tuple[Message, ...]:
@@ -108,7 +154,9 @@ def parse_system(value: object, field: str) -> str:
     """A text; or Anthropic's list of parts, or Gemini's object that holds one."""
     if isinstance(value, Mapping) and "parts" in value:
         return _message(next(vendors.turns_in({**value, "role": "system"}, field)), field).content
-    return _join_parts(value, field)[0] if isinstance(value, list) else fields.text(value, field)
+    if isinstance(value, list):
+        return _join_parts(value, field, "system")[0]
+    return fields.text(value, field)
 
 
 def unused_keys(value: object) -> list[str]:
@@ -151,13 +199,13 @@ def _message(value: Mapping[str, Any], field: str) -> Message:
         name = "function_call" if value.get("function_call") else "tool_calls"
         calls = _calls(value[name], f"{field}.{name}") if value.get(name) else ()
     found = (fields.text(value[k], f"{field}.{k}") for k in REASONING_KEYS if value.get(k))
-    reasoning = next(found, "")
+    reasoning, pictures = next(found, ""), list[Reference]()
     if (calls or reasoning) and role != "assistant":
         fields.refuse(f"{field}.{role_key}", spelled, "assistant, for tool calls or reasoning")
     if role == "tool" and isinstance(content, Mapping | list) and not _is_parts(content):
         content = fields.as_json(fields.plain(content, f"{field}.{key}"))
     elif isinstance(content, list):
-        content, thought = _join_parts(content, f"{field}.{key}")
+        content, thought, pictures = _join_parts(content, f"{field}.{key}", role)
         reasoning = reasoning or thought
     elif content is None and (calls or reasoning):
         content = ""
@@ -165,7 +213,8 @@ def _message(value: Mapping[str, Any], field: str) -> Message:
         fields.refuse(field, value, f'a message with "{key}"')
     labels = tuple((k, fields.text(value[k], f"{field}.{k}")) for k in _LABELS if value.get(k))
     trained = role == "assistant" and 0 not in map(value.get, _SWITCHES)
-    return Message(role, fields.text(content, f"{field}.{key}"), trained, reasoning, calls, labels)
+    content = fields.text(content, f"{field}.{key}")
+    return Message(role, content, trained, reasoning, calls, labels, tuple(pictures))
 
 
 def _check_unread(value: Mapping[str, Any], keys: Iterable[str], field: str) -> None:
@@ -185,9 +234,9 @@ def _is_parts(content: Any) -> bool:
     return any(isinstance(part, Mapping) and part.get("type") in kinds for part in content)
 
 
-def _join_parts(parts: list[Any], field: str) -> tuple[str, str]:
-    """The text, and the reasoning."""
-    text, reasoning = [], []
+def _join_parts(parts: list[Any], field: str, role: str) -> tuple[str, str, list[Reference]]:
+    """The text, the reasoning and the pictures."""
+    text, reasoning, pictures = [], [], dict[int, Reference]()
     for index, part in enumerate(parts):
         place = f"{field}[{index}]"
         if not isinstance(part, Mapping):
@@ -198,9 +247,39 @@ def _join_parts(parts: list[Any], field: str) -> tuple[str, str]:
             text.append(fields.text(part.get("text"), f"{place}.text"))
         elif kind in REASONING_KEYS:
             reasoning.append(fields.text(part.get(kind, part.get("text")), f"{place}.{kind}"))
+        elif kind in _PICTURE_PARTS and role in ("user", "tool"):
+            pictures[len(text)] = Reference(_picture_of(part), place)
+            text.append("")
+        elif kind in ("audio", "input_audio") and role == "user":
+            pictures[len(text)] = Reference(_picture_of(part), place, is_sound=True)
+            text.append("")
         else:
-            fields.refuse(f"{place}.type", kind, f"text: {media.TEXT_ALONE}")
-    return "".join(text), "".join(reasoning)
+            fields.refuse(f"{place}.type", kind, "text, or in a user's turn image")
+    if pictures:
+        require_no_mark("".join(text), field)
+        text = [PICTURE if index in pictures else each for index, each in enumerate(text)]
+    return "".join(text), "".join(reasoning), list(pictures.values())
+
+
+def _picture_of(part: Mapping[str, Any]) -> Any:
+    """As transformers, OpenAI or Anthropic has it."""
+    part = (
+        source
+        if isinstance(source := part.get("source", part.get("input_audio")), Mapping)
+        else part
+    )
+    if encoded := part.get("base64") or part.get("data"):
+        return encoded if str(encoded).startswith("data:") else f"data:;base64,{encoded}"
+    values = (part.get(key) for key in ("image", "image_url", "audio", "url", "path"))
+    return next((value for value in values if not fields.is_blank(value)), None)
+
+
+def require_no_mark(text: str, field: str) -> None:
+    if PICTURE in text:
+        raise BadRowError(
+            f"{field} has a picture and {PICTURE!a}, which Unicode sets aside as not a character."
+            "\nExpected text without it."
+        )
 
 
 def _calls(value: object, field: str) -> tuple[Call, ...]:

@@ -88,7 +88,7 @@ class Rendering:
     def _check_bare(self, turns: set[int]) -> None:
         for turn in turns:
             message = self._chat.messages[turn]
-            if not self._shows(message.content.strip()):
+            if not all(self._shows(text.strip()) for text in message.texts):
                 if turn or message.role != "system":
                     raise self._fault(f"leaves out {self._named(turn)}")
                 self.notes.add(_CHANGED)

@@ -12,7 +12,7 @@ import jinja2
 from kerasft._internal.errors import InputError
 from kerasft._internal.notices import count
 from kerasft.data.chats import sandbox
-from kerasft.data.chats.messages import REASONING_KEYS, Call, Chat, Message
+from kerasft.data.chats.messages import PICTURE, REASONING_KEYS, Call, Chat, Message
 from kerasft.data.fields import as_json
 from kerasft.data.sources.base import BadRowError
 
@@ -39,14 +39,18 @@ class _Style(NamedTuple):
 
 
 class Template:
-    """`name` begins messages, as in `The model's chat template`."""
+    """`name` begins messages, as in `The model's chat template`.
+
+    Attributes:
+        picture_marker: If set, this text stands for a picture, and the template gets no such part.
+    """
 
     def __init__(
         self, source: str, name: str, special_tokens: Mapping[str, str], date: datetime.date
     ) -> None:
         self.name, self.source, self._compiled = name, source, sandbox.compiled(source, name)
         self._variables = {"documents": None, "strftime_now": date.strftime, **special_tokens}
-        self._style, self._lead = _Style(), tuple[Message, ...]()
+        self._style, self._lead, self.picture_marker = _Style(), tuple[Message, ...](), ""
         # Some templates take only lists of parts, and some demand a system turn.
         for parts, self._lead in itertools.product((False, True), ((), (INSTRUCTED,))):
             self._style = _Style(parts)
@@ -78,6 +82,15 @@ class Template:
     @functools.cached_property
     def shows_system(self) -> bool:
         return bool(self._lead) or _SYSTEM in self.trial(INSTRUCTED, ASKED, ANSWERED)
+
+    def learn_pictures(self, placeholder: str, marker: str) -> None:
+        """A template that writes no `placeholder` for a picture gets the `marker` in its texts."""
+        if not self.picture_marker and placeholder not in self._with_a_picture:
+            self.picture_marker = marker
+
+    @functools.cached_property
+    def _with_a_picture(self) -> str:
+        return self.trial(Message("user", PICTURE + QUESTION, pictures=(None,)))
 
     @functools.cached_property
     def shows_tools(self) -> bool:
@@ -160,7 +173,9 @@ class Template:
 
     def _spelled(self, message: Message) -> dict[str, Any]:
         style = self._style
-        content = [{"type": "text", "text": message.content}] if style.content_parts else None
+        if message.pictures and self.picture_marker:
+            message = message._replace(content=self.picture_marker.join(message.texts), pictures=())
+        content = message.parts if style.content_parts or message.pictures else None
         turn: dict[str, Any] = {"role": message.role, "content": content or message.content}
         if message.labels:
             turn.update(message.labels)

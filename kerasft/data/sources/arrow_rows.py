@@ -1,5 +1,6 @@
 """Reads Parquet, and Arrow's file and stream formats."""
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
@@ -11,12 +12,31 @@ from kerasft.data.sources.base import Row, Shard
 _ROWS_AT_ONCE = 1024
 
 
-def read(stream: BinaryIO, part: Shard, kind: str) -> Iterator[Row]:
+def read(
+    stream: BinaryIO, part: Shard, kind: str, group: int | None = None, first: int = 1
+) -> Iterator[Row]:
+    """All of the file, or one row group, whose `first` row has that number."""
+    with _explained(part, kind):
+        for number, value in enumerate(values_in(_batches(stream, kind, group)), first):
+            yield Row(f"{part.name}, row {number}", value)
+
+
+def row_groups(stream: BinaryIO, part: Shard) -> list[tuple[int, int]]:
+    """Each one's rows and bytes."""
+    import pyarrow.parquet
+
+    with _explained(part, "Parquet"):
+        about = pyarrow.parquet.read_metadata(stream)
+    groups = map(about.row_group, range(about.num_row_groups))
+    return [(group.num_rows, group.total_byte_size) for group in groups]
+
+
+@contextlib.contextmanager
+def _explained(part: Shard, kind: str) -> Iterator[None]:
     import pyarrow
 
     try:
-        for number, value in enumerate(values_in(_batches(stream, kind)), 1):
-            yield Row(f"{part.name}, row {number}", value)
+        yield
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
             f"{part.name} is not a whole {kind.split()[0]} file ({brief(error)}). "
@@ -24,13 +44,14 @@ def read(stream: BinaryIO, part: Shard, kind: str) -> Iterator[Row]:
         ) from None
 
 
-def _batches(stream: BinaryIO, kind: str) -> Iterable[Any]:
+def _batches(stream: BinaryIO, kind: str, group: int | None) -> Iterable[Any]:
     import pyarrow.ipc
     import pyarrow.parquet
 
     if kind == "Parquet":
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
-        return file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        groups = None if group is None else [group]
+        return file.iter_batches(_ROWS_AT_ONCE, groups, use_threads=False)
     if kind == "Arrow stream":
         return pyarrow.ipc.open_stream(stream)
     file = pyarrow.ipc.open_file(stream)

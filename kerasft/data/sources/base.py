@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from kerasft._internal.errors import InputError
@@ -73,6 +74,11 @@ class Shard:
     notes: list[str] = field(default_factory=list, kw_only=True)
     # Whether `rows` took the columns' names from a line of a table.
     has_header: bool = field(default=False, init=False)
+
+    @property
+    def folder(self) -> Path | None:
+        """What the paths in its rows start from, unless they are a stranger's."""
+        return Path()
 
     def rows(self, is_header: HeaderTest, said: Format = NOTHING_SAID) -> Iterator[Row]:
         raise NotImplementedError

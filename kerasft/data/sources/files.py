@@ -7,13 +7,15 @@ import lzma
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
+from backports import zstd
+
 from kerasft._internal.errors import InputError, brief
-from kerasft.data.sources import arrow_rows, classes, json_rows, table_rows, text_rows
+from kerasft.data.sources import arrow_rows, classes, json_rows, table_rows, text_rows, workbooks
 from kerasft.data.sources.base import NOTHING_SAID, Format, HeaderTest, Row, Shard
 from kerasft.data.sources.decoding import decoded
 
@@ -24,14 +26,20 @@ _KINDS = {
     ".tsv": "TSV",
     ".parquet": "Parquet",
     **dict.fromkeys([".txt", ".text", ".md"], "text"),
+    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], "workbook"),
 }
-_COMPRESSED = (".gz", ".bz2", ".xz")
-_UNPACKERS: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh\d1AY": bz2, rb"\xfd7zXZ": lzma}
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+# Some public corpora were packed with the longest window that there is.
+_ANY_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}
+_UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: zstd.open(file, options=_ANY_WINDOW),
+}
+_WORKBOOKS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _BINARY = {b"PAR1": "Parquet", b"ARROW1": "Arrow file", b"\xff\xff\xff\xff": "Arrow stream"}
 _REFUSED = {
-    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save its sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "a workbook. Save its sheet as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with `zstd -d`",
     b"%PDF-": "a PDF. Save its text as a .txt file",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
@@ -49,28 +57,48 @@ class File(Shard):
     path: Path
     # Those of its `ClassLabel` columns, if its data set's card gives them.
     class_names: classes.Names = None
+    # Of a workbook, the one to read.
+    sheet: str | None = None
+    is_downloaded: bool = False
     _file: BinaryIO | None = field(default=None, init=False)
 
-    def share_read(self) -> float:
+    @property
+    def folder(self) -> Path | None:
+        return None if self.is_downloaded else self.path.parent
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb")
+
+    def share_read(self) -> float | None:
         if self._file is None or self._file.closed:
             return float(self._file is not None)
         return self._file.tell() / max(os.fstat(self._file.fileno()).st_size, 1)
 
     def rows(self, is_header: HeaderTest, said: Format = NOTHING_SAID) -> Iterator[Row]:
-        rows = self._stored_rows(is_header, said)
+        return self.with_class_names(self._stored_rows(is_header, said))
+
+    def with_class_names(self, rows: Iterator[Row]) -> Iterator[Row]:
         if not self.class_names:
             return rows
         return (row._replace(value=classes.named(row.value, self.class_names)) for row in rows)
 
     def _stored_rows(self, is_header: HeaderTest, said: Format) -> Iterator[Row]:
-        with self.path.open("rb") as file, self._unpacked(file) as stream:
-            self._file, start = file, stream.read(32)
+        with self.unpacked() as stream:
+            start = stream.read(32)
             stream.seek(0)
             for magic, what in _REFUSED.items():
                 if start.startswith(magic):
                     raise InputError(f"{self.name} is {what}.")
             kind = next((k for m, k in _BINARY.items() if start.startswith(m)), kind_of(self.path))
-            if kind and kind in _BINARY.values():
+            if start.startswith(_WORKBOOKS):
+                yield from workbooks.read(
+                    stream, self, is_header if said.header else None, self.sheet
+                )
+            elif kind and kind in _BINARY.values():
                 yield from arrow_rows.read(stream, self, kind)
             else:
                 yield from self._read_text(stream, kind, is_header, said)
@@ -83,8 +111,12 @@ class File(Shard):
             text.seek(0)
             if kind == "JSON" or _JSON_START.match(start):
                 yield from json_rows.read(text, self)
-            elif kind in ("CSV", "TSV") or table_rows.is_tabbed(start.partition("\n")[0], header):
-                yield from table_rows.read(text, self, header, "," if kind == "CSV" else "\t")
+            elif kind in ("CSV", "TSV", "workbook") or table_rows.is_tabbed(
+                start.partition("\n")[0], header
+            ):
+                yield from table_rows.read(
+                    text, self, header, "," if kind in ("CSV", "workbook") else "\t"
+                )
             elif kind == "text" or not start.strip():
                 yield from text_rows.read(text, self)
             else:
@@ -94,17 +126,20 @@ class File(Shard):
                 )
 
     @contextlib.contextmanager
-    def _unpacked(self, file: BinaryIO) -> Iterator[BinaryIO]:
-        start = file.read(8)
-        file.seek(0)
-        library = next((each for magic, each in _UNPACKERS.items() if re.match(magic, start)), None)
-        if library is None:
-            yield file
-            return
-        try:
-            with library.open(file) as stream:
-                yield stream
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise InputError(
-                f"{self.name} cannot be unpacked ({brief(error)}). Fetch it again."
-            ) from None
+    def unpacked(self) -> Iterator[BinaryIO]:
+        with self.open() as file:
+            self._file, start = file, file.read(8)
+            file.seek(0)
+            unpack = next(
+                (each for magic, each in _UNPACKERS.items() if re.match(magic, start)), None
+            )
+            if unpack is None:
+                yield file
+                return
+            try:
+                with unpack(file) as stream:
+                    yield stream
+            except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+                raise InputError(
+                    f"{self.name} cannot be unpacked ({brief(error)}). Fetch it again."
+                ) from None

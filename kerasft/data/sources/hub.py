@@ -1,8 +1,10 @@
 """Fetches one split of a data set on the Hugging Face hub. No loading script is ever run."""
 
 import contextlib
+import functools
 import re
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -10,7 +12,7 @@ from kerasft._internal import disk
 from kerasft._internal.errors import InputError, brief
 from kerasft._internal.notices import count, notify
 from kerasft.data import cache
-from kerasft.data.sources import cards, splits
+from kerasft.data.sources import cards, remote, splits
 from kerasft.data.sources.base import DataSource
 from kerasft.data.sources.classes import Names
 from kerasft.data.sources.files import File, kind_of
@@ -23,6 +25,7 @@ NAME = re.compile(
 _CONVERSION, _SHORT = "refs/convert/parquet", "~parquet"
 _CONVERTED = re.compile(r"(?P<config>[^/]+)/(?P<folder>[^/]+?)(-part\d+)?/[^/]+\.parquet")
 _PARTIAL = "partial-"
+_SECONDS_TO_WAIT, _TRIES_TO_LIST = 30, 6
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,22 @@ class _Commit:
                 hub.hf_hub_download(self.name, path, repo_type="dataset", revision=self.sha)
             )
 
+    def streamed(self, path: str, names: Names) -> File:
+        name, fetch = f"{self.name}/{path}", functools.partial(self._fetch_range, path)
+        return remote.RemoteFile(name, Path(path), names, length=self.sizes[path], fetch=fetch)
+
+    def _fetch_range(self, path: str, start: int, stop: int) -> remote.Chunk:
+        import huggingface_hub as hub
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        address = hub.hf_hub_url(self.name, path, repo_type="dataset", revision=self.sha)
+        headers = build_hf_headers()
+        headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        response = hub.get_session().get(address, headers=headers, timeout=_SECONDS_TO_WAIT)
+        response.raise_for_status()
+        # A server that knows no ranges sends the whole file.
+        return start * (response.status_code == HTTPStatus.PARTIAL_CONTENT), response.content
+
     def announce(self, paths: list[str]) -> None:
         """Says how much of these is still to be downloaded, and refuses what would not fit."""
         import huggingface_hub as hub
@@ -80,7 +99,7 @@ class _Choice(NamedTuple):
     class_names: Names = None
 
 
-def open_dataset(text: str, split: str | None) -> DataSource:
+def open_dataset(text: str, split: str | None, streaming: bool) -> DataSource:
     from huggingface_hub import errors
 
     match = NAME.fullmatch(text)
@@ -90,9 +109,18 @@ def open_dataset(text: str, split: str | None) -> DataSource:
     revision = _CONVERSION if match["revision"] == _SHORT else match["revision"]
     whole = text[: match.end("revision" if revision else "name")]
     try:
-        commit, paths, split, names = _choose(whole, name, revision, inside, split)
-        commit.announce(paths)
-        files = [File(f"{name}/{path}", commit.fetch(path), names) for path in paths]
+        choose = functools.partial(_choose, whole, name, revision, inside, split)
+        commit, paths, split, names = remote.retried(
+            choose, text, _TRIES_TO_LIST if streaming else 1
+        )
+        if streaming:
+            files = [commit.streamed(path, names) for path in paths]
+        else:
+            commit.announce(paths)
+            files = [
+                File(f"{name}/{path}", commit.fetch(path), names, is_downloaded=True)
+                for path in paths
+            ]
     except errors.GatedRepoError:
         raise InputError(
             f"{name} is gated. Accept its terms at https://huggingface.co/datasets/{name}, then "

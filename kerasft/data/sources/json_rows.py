@@ -65,6 +65,11 @@ def read(file: TextIO, part: Shard) -> Iterator[Row]:
         yield from rows
 
 
+def from_line(file: TextIO, part: Shard, line: int) -> Iterator[Row]:
+    """The rows of a stretch of a file, which begins with an object on that line."""
+    return _rows(_Scanner(file, line), part.name)
+
+
 def _holds_rows(value: object) -> bool:
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and not first.keys() & {"role", "from"}
@@ -101,9 +106,9 @@ def _rows(scanner: "_Scanner", name: str) -> Iterator[Row]:
 class _Scanner:
     """A window onto the file that holds at least the present row."""
 
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: TextIO, line: int = 1) -> None:
         self._file, self._text = file, ""
-        self.at, self.line, self._line_start = 0, 1, 0
+        self.at, self.line, self._line_start = 0, line, 0
         # Whether only white space comes before this place on its line.
         self._starts_line = True
 

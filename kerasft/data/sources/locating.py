@@ -11,7 +11,7 @@ from typing import Any
 
 from kerasft._internal.errors import InputError
 from kerasft._internal.files import require_file
-from kerasft.data.sources import cards, hub, splits, tfds
+from kerasft.data.sources import buckets, cards, hub, splits, tfds
 from kerasft.data.sources.base import UNNAMED, DataSource
 from kerasft.data.sources.files import File, kind_of
 from kerasft.data.sources.objects import Items
@@ -27,6 +27,10 @@ def is_remote(text: str | os.PathLike[str]) -> bool:
     return bool(match and not Path(path.parts[0]).exists() and not kind_of(path))
 
 
+def is_in_bucket(text: str | os.PathLike[str]) -> bool:
+    return isinstance(text, str) and bool(buckets.ADDRESS.match(text))
+
+
 def require_found(given: str | os.PathLike[str]) -> None:
     """Refuses a local path that leads nowhere. It reads nothing, and asks no server."""
     text = os.fspath(given)
@@ -35,7 +39,7 @@ def require_found(given: str | os.PathLike[str]) -> None:
         raise InputError(
             f'The data {text[:40]!r} is not a path. Give texts as rows, such as [{{"text": ...}}].'
         )
-    if is_remote(given) or path.is_dir() or _is_config(path):
+    if is_remote(given) or is_in_bucket(given) or path.is_dir() or _is_config(path):
         return
     if re.match(r"\w+://", text):
         raise InputError(f"{text} is an address. Download it, and give the file's path.")
@@ -45,7 +49,8 @@ def require_found(given: str | os.PathLike[str]) -> None:
         raise InputError(f"{text} matches no file. Check the pattern.")
 
 
-def locate(given: Any, split: str | None) -> DataSource:
+def locate(given: Any, split: str | None, streaming: bool = False) -> DataSource:
+    """With `streaming`, nothing is downloaded."""
     if isinstance(given, Mapping) and _holds_columns(given):
         given = [dict(zip(given, row, strict=True)) for row in zip(*given.values(), strict=True)]
     if isinstance(given, Mapping):
@@ -58,13 +63,21 @@ def locate(given: Any, split: str | None) -> DataSource:
     if text.startswith(tfds.PREFIX) or tfds.is_built(path):
         return tfds.open_dataset(text, split)
     if is_remote(given):
-        return hub.open_dataset(text, split)
+        return hub.open_dataset(text, split, streaming)
+    if is_in_bucket(given):
+        if not streaming:
+            raise InputError(
+                f"{text} is an address in a bucket. Download it, and give the file's path; or "
+                "train on it with --streaming."
+            )
+        return buckets.open_shards(text, split)
     if _is_config(path):
         return _open_folder(path.parent, path.name, split)
     if path.is_dir():
         return _open_folder(path, "", split)
     names = [str(path)] if path.exists() else _matches(path)
-    return DataSource(text, [File(name, Path(name)) for name in names])
+    sheet = split if all(kind_of(Path(name)) == "workbook" for name in names) else None
+    return DataSource(text, [File(name, Path(name), sheet=sheet) for name in names], sheet)
 
 
 def _holds_columns(given: Mapping[str, Any]) -> bool:

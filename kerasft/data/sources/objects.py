@@ -1,7 +1,7 @@
-"""Reads Python objects: lists, generators, pandas, `datasets`, Grain and TFDS sources."""
+"""Reads Python objects: lists, generators, pandas, `datasets`, `tf.data`, Grain and TFDS."""
 
+import contextlib
 import math
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kerasft._internal.errors import InputError
-from kerasft.data.sources import arrow_rows, classes
+from kerasft.data.sources import arrow_rows, classes, pipelines
 from kerasft.data.sources.base import (
     DEEPEST_ROW,
     NOTHING_SAID,
@@ -34,12 +34,13 @@ class Items(Shard):
                 "The data must be a path, a name, or rows such as a list of dicts. "
                 f"Received: {type(self.items).__name__}."
             )
-        if self.length == sys.maxsize:
+        if pipelines.is_endless(self.items):
             raise InputError("The data repeats without end. Drop .repeat(): fit has epochs.")
 
     @property
     def length(self) -> int | None:
-        return len(self.items) if isinstance(self.items, Sized) else None
+        is_counted = isinstance(self.items, Sized) and not pipelines.is_tf_data(self.items)
+        return len(self.items) if is_counted else None
 
     @property
     def can_be_reread(self) -> bool:
@@ -47,7 +48,7 @@ class Items(Shard):
         return hasattr(self.items, "__getitem__")
 
     def share_read(self) -> float | None:
-        return self._read / self.length if self.length else None
+        return min(self._read / self.length, 1) if self.length else None
 
     def rows(self, is_header: HeaderTest, said: Format = NOTHING_SAID) -> Iterator[Row]:
         is_padded = _library(self.items) in ("datasets", "pandas")
@@ -72,6 +73,8 @@ class Items(Shard):
             return (dict(zip(items.columns, row, strict=True)) for row in rows)
         if library == "pyarrow":
             return arrow_rows.values_in([items])
+        if pipelines.is_tf_data(items):
+            return (row for each in pipelines.elements(items) for row in pipelines.rows_in(each))
         if library == "polars":
             return items.iter_rows(named=True)
         return items if isinstance(items, Iterable) else map(items.__getitem__, range(len(items)))
@@ -82,7 +85,10 @@ def _library(value: object) -> str:
 
 
 def plain(value: Any, is_padded: bool = False, depth: int = 0) -> Any:
-    """As JSON would hold it. `is_padded` says that nested nulls stand for missing keys."""
+    """As JSON would hold it, but for bytes that are not text, such as a picture's.
+
+    `is_padded` says that nested nulls stand for missing keys.
+    """
     if isinstance(value, str | int):
         return value
     if depth > DEEPEST_ROW:
@@ -98,6 +104,8 @@ def plain(value: Any, is_padded: bool = False, depth: int = 0) -> Any:
         is_numbers = isinstance(value, np.ndarray) and value.dtype != object
         return value.tolist() if is_numbers else plain(value.tolist(), is_padded, depth + 1)
     if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
+        with contextlib.suppress(UnicodeDecodeError):
+            return value if b"\0" in value else value.decode()
+        return value
     is_missing = isinstance(value, float) and math.isnan(value)
     return None if is_missing or type(value).__name__ in ("NAType", "NaTType") else value

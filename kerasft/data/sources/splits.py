@@ -18,7 +18,7 @@ _ABOUT_DATA = re.compile(
 )
 _SHARD = re.compile(r"((?:train|test|validation)_.+)-\d+-of-\d+(-[0-9a-f]+)?")
 _UNNAMED = "others"
-_PACKED = (".zst", ".zstd", ".zip", ".lz4", ".7z")
+_PACKED = (".zip", ".lz4", ".7z")
 
 
 def choose(name: str, splits: Collection[str], wanted: str | None) -> str:
@@ -45,10 +45,13 @@ def choose_files(
     saved = "dataset_dict.json" in paths
     groups: dict[str, list[PurePosixPath]] = {}
     found = [PurePosixPath(path) for path in paths if not is_about_data(path)]
-    for path in filter(kind_of, found):
+    readable = _without_copies([*filter(kind_of, found)])
+    for path in readable:
         groups.setdefault(path.parts[0] if saved else _split_of(path), []).append(path)
     if not groups:
-        raise InputError(f"{name} holds no JSON, CSV, TSV, Parquet, Arrow or text file.")
+        raise InputError(
+            f"{name} holds no JSON, CSV, TSV, Parquet, Arrow or text file, and no workbook."
+        )
     split = choose(name, groups, wanted) if groups.keys() != {_UNNAMED} else None
     files = groups[split or _UNNAMED]
     if len(kinds := {kind_of(path): path for path in files}) > 1:
@@ -72,12 +75,23 @@ def choose_files(
     unnamed = groups.get(_UNNAMED, []) if split not in (None, _UNNAMED) else []
     for passed, why in (
         (unknown, "in no format that kerasft reads"),
+        (sorted({*filter(kind_of, found)} - {*readable}), "beside the data in another format"),
         (unnamed, "named for no split"),
     ):
         if passed:
             names = ", ".join(map(str, passed[:5])) + ", ..." * (len(passed) > 5)
             warn(f"Passed over {count(len(passed), 'file')} of {name}, {why}: {names}")
     return list(map(str, files)), split
+
+
+def _without_copies(paths: list[PurePosixPath]) -> list[PurePosixPath]:
+    """Leaves out what others were probably made from: a packed twin, or a split's workbook."""
+    there = set(paths)
+    paths = [
+        p for p in paths if not (p.suffix.lower().startswith(".zst") and p.with_suffix("") in there)
+    ]
+    taken = {_split_of(path) for path in paths if kind_of(path) != "workbook"}
+    return [path for path in paths if kind_of(path) != "workbook" or _split_of(path) not in taken]
 
 
 def choose_below(
@@ -103,7 +117,7 @@ def in_order(paths: Iterable[str]) -> list[str]:
 
 def is_about_data(name: str) -> bool:
     path = PurePosixPath(name)
-    is_hidden = any(part.startswith((".", "__")) for part in path.parts)
+    is_hidden = any(part.startswith((".", "__", "~$")) for part in path.parts)
     return is_hidden or bool(_ABOUT_DATA.fullmatch(path.name))
 
 

@@ -1,4 +1,4 @@
-"""Reads CSV and TSV as spreadsheets save them. Every cell is text."""
+"""Reads CSV and TSV as spreadsheets save them, and the cells of a sheet. Every cell is text."""
 
 import collections
 import csv
@@ -48,19 +48,7 @@ def read(file: TextIO, part: Shard, is_header: HeaderTest | None, usual: str) ->
     header = _find_header(file.read(_SAMPLE_CHARACTERS), is_header, usual)
     if header is None:
         return
-    part.has_header = is_header is not None
-    names = [cell.strip().lstrip("\ufeff") for cell in header.cells]
-    name, times = collections.Counter(filter(None, names)).most_common(1)[0]
-    if times > 1:
-        raise InputError(
-            f'{part.name} has two columns named "{name}". Rename one; or, if the first line is a '
-            "row of data, pass --no-header."
-        )
-    if titles := [row for row in header.above if any(row) and not row[0].startswith("sep=")]:
-        part.notes.append(
-            f"Passed over {count(len(titles), 'row')} above the header of {part.name}, from "
-            f"{' '.join(titles[0]).strip()[:40]!r}."
-        )
+    names = _names(header, part, is_header)
     lines = _Lines(file, part)
     reader, line = csv.reader(lines, strict=True, **_dialect(lines, header, usual)), 0
     for number in itertools.count((is_header is None) - len(header.above)):
@@ -90,18 +78,62 @@ def read(file: TextIO, part: Shard, is_header: HeaderTest | None, usual: str) ->
         line = reader.line_num
 
 
+def of_cells(rows: list[list[str]], part: Shard, is_header: HeaderTest | None) -> Iterator[Row]:
+    """For a sheet, which is not empty. A cell beyond the header is in a column of no name."""
+    width = max(map(len, rows))
+    header = _Header(True, 0, width, 0, [], [str(number + 1) for number in range(width)], "")
+    header = _header_of_sheet(rows, is_header) if is_header else header
+    names, first = _names(header, part, is_header), len(header.above) + bool(is_header)
+    for number, cells in enumerate(rows[first:], first + 1):
+        stripped = [cell.strip() for cell in cells]
+        if any(stripped) and (stripped != names or not is_header):
+            yield Row(f"{part.name}, row {number}", _by_name(names, cells))
+
+
+def is_known(rows: list[list[str]], is_header: HeaderTest) -> bool:
+    """Whether the table has a header that names a layout's columns."""
+    return _header_of_sheet(rows, is_header).is_known
+
+
+def _header_of_sheet(rows: list[list[str]], is_header: HeaderTest) -> _Header:
+    first = next(index for index, row in enumerate(rows) if any(map(str.strip, row)))
+    header = _header_among(rows[: first + _SAMPLE_ROWS], "", is_header)
+    assert header
+    return header
+
+
+def _names(header: _Header, part: Shard, is_header: HeaderTest | None) -> list[str]:
+    part.has_header = is_header is not None
+    names = [cell.strip().lstrip("\ufeff") for cell in header.cells]
+    name, times = collections.Counter(filter(None, names)).most_common(1)[0]
+    if times > 1:
+        raise InputError(
+            f'{part.name} has two columns named "{name}". Rename one; or, if the first line is a '
+            "row of data, pass --no-header."
+        )
+    if titles := [row for row in header.above if any(row) and not row[0].startswith("sep=")]:
+        part.notes.append(
+            f"Passed over {count(len(titles), 'row')} above the header of {part.name}, from "
+            f"{' '.join(titles[0]).strip()[:40]!r}."
+        )
+    return names
+
+
 def _row(place: str, names: list[str], cells: list[str]) -> Row:
     named = len(names) - next(i for i, name in enumerate(reversed(names)) if name)
     if any(cell.strip() for cell in cells[named:]):
         fault = f"this row has {len(cells)} cells, and the table has {count(named, 'column')}.\n"
         return Row(place, None, f"{fault}Expected quotes around a cell that holds the separator.")
+    return Row(place, _by_name(names, cells))
+
+
+def _by_name(names: list[str], cells: list[str]) -> dict[str, str]:
     padded = itertools.chain(cells, itertools.repeat(_EMPTY))
-    fields = {
+    return {
         name or f"column {number}": MessagesCell(cell) if _MESSAGES.match(cell) else cell or _EMPTY
         for number, (name, cell) in enumerate(zip(names, padded, strict=False), 1)
         if name or cell.strip()
     }
-    return Row(place, fields)
 
 
 def _with_bare_quotes(line: str, delimiter: str) -> list[str]:
@@ -170,7 +202,7 @@ def _find_header(sample: str, is_header: HeaderTest | None, usual: str) -> _Head
     delimiters = stated[1] if stated else usual + _DELIMITERS
     if is_header is None:
         return _numbered(sample, "\t" if usual == "\t" and not stated else delimiters, bool(stated))
-    found = (_header_by(delimiter, sample, is_header) for delimiter in delimiters)
+    found = (_header_among(_sample_rows(sample, each), each, is_header) for each in delimiters)
     return max(filter(None, found), key=lambda header: header[:4], default=None)
 
 
@@ -194,20 +226,19 @@ def _sample_rows(sample: str, delimiter: str) -> list[list[str]]:
     return [*itertools.islice(csv.reader(io.StringIO(sample), delimiter=delimiter), _SAMPLE_ROWS)]
 
 
-def _header_by(delimiter: str, sample: str, is_header: HeaderTest) -> _Header | None:
+def _header_among(rows: list[list[str]], delimiter: str, is_header: HeaderTest) -> _Header | None:
     """The first row that names a layout's columns, or else the first of the usual width."""
-    rows = _sample_rows(sample, delimiter)
     widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
     if not any(widths):
         return None
 
-    def is_known(index: int) -> bool:
+    def names_columns(index: int) -> bool:
         # One name alone may be a cell of data, unless all above it looks like a title.
         used = is_header([cell.strip().strip('"') for cell in rows[index]])
         under_title = index == 0 or not widths[index - 1] or max(widths[:index]) < widths[index]
         return used > 1 or (used == 1 and under_title)
 
-    known = next(filter(is_known, range(len(rows))), None)
+    known = next(filter(names_columns, range(len(rows))), None)
     usual = collections.Counter(filter(None, widths)).most_common(1)[0][0]
     index = next(i for i, width in enumerate(widths) if width >= usual) if known is None else known
     fitting = sum(width <= widths[index] for width in widths[index:])

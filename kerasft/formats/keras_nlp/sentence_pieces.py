@@ -25,7 +25,7 @@ def new_proto() -> Any:
 
 def read(path: Path) -> tuple[tokenizers.Tokenizer, str]:
     """Also gives the unknown token."""
-    proto = _parse(path)
+    proto = parse(path)
     kinds, trainer, rules = proto.SentencePiece, proto.trainer_spec, proto.normalizer_spec
 
     def of_kind(*wanted: int) -> list[str]:
@@ -58,7 +58,7 @@ def read(path: Path) -> tuple[tokenizers.Tokenizer, str]:
     return tokenizer, unknown
 
 
-def _parse(path: Path) -> Any:
+def parse(path: Path) -> Any:
     proto = new_proto()
     import sentencepiece
 

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from kerasft._internal.errors import InputError
 from kerasft._internal.notices import notify
 from kerasft.families import family_of
-from kerasft.formats.t5x import index
 from kerasft.formats.t5x.arrays import Array
 from kerasft.formats.tensor_files import Stored
 
@@ -41,7 +40,7 @@ _IN_BLOCK = re.compile(r"(encoder|decoder)/layers_(\d+)/(.+)/(?:kernel|scale)")
 
 
 @dataclass(frozen=True)
-class _Translated(Stored):
+class Translated(Stored):
     array: Array
     transposed: bool
 
@@ -50,16 +49,16 @@ class _Translated(Stored):
         return self
 
     @property
-    def T(self) -> "_Translated":
+    def T(self) -> "Translated":
         return replace(self, transposed=not self.transposed)
 
     def __getitem__(self, part: tuple[slice, ...]) -> NDArray[Any]:
         return self.array.read(part[::-1]).T if self.transposed else self.array.read(part)
 
 
-def config(checkpoint: Path) -> dict[str, Any]:
+def config(arrays: dict[str, Array], checkpoint: Path) -> dict[str, Any]:
     """The sizes follow from the shapes. The rest is as in every released T5, which it says."""
-    found = _config(index.read(checkpoint), checkpoint)
+    found = _config(arrays, checkpoint)
     notify(
         f"A T5X checkpoint has no config. Its shapes give the sizes; {found['feed_forward_proj']}, "
         "a farthest relative distance of 128 and dropout of 0.1 are T5's usual settings."
@@ -95,9 +94,8 @@ def _config(arrays: dict[str, Array], checkpoint: Path) -> dict[str, Any]:
     }
 
 
-def tensors(checkpoint: Path) -> dict[str, Stored]:
+def tensors(arrays: dict[str, Array], checkpoint: Path) -> dict[str, Stored]:
     """A parameter that a T5 does not have keeps its name, and so is refused by it."""
-    arrays = index.read(checkpoint)
     modules, found = family_of(_config(arrays, checkpoint)).modules, dict[str, Stored]()
     for name, array in arrays.items():
         array.require_whole()
@@ -109,7 +107,7 @@ def tensors(checkpoint: Path) -> dict[str, Stored]:
         theirs = f"{modules[path].format(block)}.weight" if path in modules else name
         turned = name != _TABLE
         shape, dtype = array.shape[:: -1 if turned else 1], array.dtype.name.replace("bfloat", "BF")
-        found[name if theirs in found else theirs] = _Translated(
+        found[name if theirs in found else theirs] = Translated(
             name, checkpoint, dtype, shape, 0, array, turned
         )
     return found

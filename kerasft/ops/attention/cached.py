@@ -1,4 +1,4 @@
-"""Attention for one new token per row, while generating."""
+"""Attention for a few new tokens in each row, while generating."""
 
 import jax
 import jax.numpy as jnp
@@ -20,21 +20,22 @@ def attend_to_cache(
     """The query comes already scaled.
 
     Args:
-        query: `[rows, 1, heads, head_dim]`.
+        query: `[rows, tokens, heads, head_dim]`.
         keys: `[rows, kv_heads, head_dim, capacity]`, which a CPU multiplies without reordering.
         values: `[rows, kv_heads, capacity, head_dim]`.
-        visible: `[rows, capacity]`.
-        bias: `[heads, capacity]`, to add to the scores.
+        visible: `[rows, tokens, capacity]`.
+        bias: `[rows, heads, tokens, capacity]`, to add to the scores.
         sinks: `[heads]`, the score of a key whose value is zero.
     """
-    grouped = query.reshape(*keys.shape[:2], -1, query.shape[-1])
+    by_head = query.swapaxes(1, 2)
+    grouped = by_head.reshape(*keys.shape[:2], -1, query.shape[-1])
     scores = capped(dot("rhqd,rhdk->rhqk", grouped, keys), cap)
-    if bias is not None:
-        scores += bias.reshape(scores.shape[1:])
-    scores = jnp.where(visible[:, None, None], scores, HIDDEN)
+    scores = scores.reshape(*by_head.shape[:3], -1)
+    scores = jnp.where(visible[:, None], scores if bias is None else scores + bias, HIDDEN)
     weights = jax.nn.softmax(scores)
     if sinks is not None:
         log_total = jax.nn.logsumexp(scores, -1, keepdims=True)
-        weights *= jax.nn.sigmoid(log_total - sinks.reshape(log_total.shape[1:]))
-    weights = weights.astype(values.dtype)
-    return dot("rhqk,rhkd->rhqd", weights, values).astype(query.dtype).reshape(query.shape)
+        weights *= jax.nn.sigmoid(log_total - sinks[:, None, None])
+    weights = weights.astype(values.dtype).reshape(*grouped.shape[:3], -1)
+    mixed = dot("rhqk,rhkd->rhqd", weights, values).astype(query.dtype)
+    return mixed.reshape(by_head.shape).swapaxes(1, 2)

@@ -1,0 +1,1 @@
+"""From a sound as a row has it to spectrograms, and from a spectrogram back to a sound."""

@@ -1,0 +1,1 @@
+"""Trains on shards as they are read, without tokenizing or downloading them first."""

@@ -1,0 +1,1 @@
+"""The layers that Unified-IO 2 has around its encoder and its decoder."""

@@ -1,0 +1,1 @@
+"""What judges a reply, and the tools that a model may call. No JAX."""

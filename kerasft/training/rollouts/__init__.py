@@ -1,0 +1,1 @@
+"""Batches of the replies that the model has just written."""
