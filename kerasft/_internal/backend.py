@@ -26,6 +26,8 @@ def use_most_of_a_gpu() -> None:
     """JAX would leave a quarter unused. It reads this when it first looks at the devices."""
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(USABLE_MEMORY))
+    # Its own limit, of 64, is less than a long row's offloaded activations. The plan checks those.
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "4096")
 
 
 def require_jax() -> None:

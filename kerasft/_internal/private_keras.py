@@ -149,15 +149,26 @@ class LateClipping:
     """Mixed into an optimizer. Its `update_step` gets a gradient and a factor to multiply it by.
 
     Keras would apply `global_clipnorm` first, and a loop over layers then needs a second copy of
-    all the gradients.
+    all the gradients. The optimizer gives `_squared_norm(gradient)`.
     """
 
     def _clip_gradients(self: keras.optimizers.Optimizer, grads: Any) -> list[tuple[Any, Any]]:
         if not (limit := self.global_clipnorm) or limit < 0:
             return [(each, 1.0) for each in keras.optimizers.Optimizer._clip_gradients(self, grads)]
-        norm = jnp.sqrt(sum(jnp.square(keras.ops.cast(each, "float32")).sum() for each in grads))
+        norm = jnp.sqrt(sum(map(self._squared_norm, grads)))
         factor = limit / jnp.maximum(norm, limit)
         return [(each, factor) for each in grads]
+
+
+class OwnDecay:
+    """Mixed into an optimizer. Keras leaves alone a variable of which `_decays_itself` is true."""
+
+    def _apply_weight_decay(self: keras.optimizers.Optimizer, variables: Any) -> None:
+        others = [variable for variable in variables if not self._decays_itself(variable)]
+        keras.optimizers.Optimizer._apply_weight_decay(self, others)
+
+    def decay_of(self: keras.optimizers.Optimizer, variable: keras.Variable) -> float:
+        return (self.weight_decay or 0.0) if self._use_weight_decay(variable) else 0.0
 
 
 class OwnQuantize:

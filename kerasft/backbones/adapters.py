@@ -16,7 +16,7 @@ from kerasft.families.family import Family
 from kerasft.families.spec import Spec
 from kerasft.families.towers import Vision
 from kerasft.modeling.embedding import Embedding
-from kerasft.modeling.lora import Lora
+from kerasft.modeling.lora import ALL_TRAIN_IN_8BIT, Lora
 from kerasft.modeling.projection import Projection
 from kerasft.modeling.scope import Scope
 from kerasft.modeling.towers.tower import Tower
@@ -58,6 +58,8 @@ def enable(
     if ids or backbone.added_ids:
         adapting.require_trainable_embedding(backbone.family, adapting.TOKEN_ROWS)
     lora = adapting.new_lora(backbone.family, rank, **options)
+    if backbone.scheme and backbone.scheme.trains:
+        raise InputError(ALL_TRAIN_IN_8BIT)
     if backbone.lora:
         raise InputError(
             f"This model already has an adapter of rank {backbone.lora.rank}, and fit goes on "

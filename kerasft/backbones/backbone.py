@@ -13,6 +13,7 @@ import keras
 from jax import Array
 
 from kerasft._internal import private_keras
+from kerasft._internal.defaults import INT8
 from kerasft._internal.errors import InputError
 from kerasft.backbones import adapters, building, inputs, sight, tower_adapters
 from kerasft.data.batch import Batch, EncoderInputs
@@ -64,6 +65,7 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         hardware: Hardware,
         scheme: Scheme | None = None,
         frozen_blocks: int = 0,
+        is_narrow: bool = False,
     ) -> None:
         if dtype not in DTYPES:
             raise InputError(f"dtype must be one of {', '.join(DTYPES)}. Received: {dtype!r}.")
@@ -93,11 +95,20 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         # Tokens whose rows an adapter is to train, once there is one.
         self.added_ids: tuple[int, ...] = ()
         with self.distribution.scope():
-            self._add_layers(LayerPath("", "", DTYPES[dtype], scheme=scheme))
+            self._add_layers(LayerPath("", "", DTYPES[dtype], scheme=scheme, is_narrow=is_narrow))
         for weight in filter(self.is_frozen, self.weights):
             weight.trainable = False
         self._infer = jax.jit(self.outputs)
         self.built = True
+
+    @property
+    def trains_in_8bit(self) -> bool:
+        return bool(self.scheme and self.scheme.trains)
+
+    @property
+    def needs_adapter(self) -> bool:
+        """Whether its projections are quantized, and so frozen."""
+        return bool(self.scheme and not self.scheme.trains)
 
     def _plain_kernel(self) -> Kernel:
         kind = Banded if self.hardware.static_loops else Blockwise
@@ -229,7 +240,9 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
 
     def quantize(self, mode: str) -> None:
         """Use `CausalLM.quantize`, which also keeps the quantized weights out of checkpoints."""
-        scheme = quantization.named(mode)
+        scheme = quantization.named(INT8 if mode == "int8" else mode)
+        if scheme.trains:
+            raise InputError("To train in 8 bits, load the model with train_in_8bit=True.")
         if self.scheme:
             raise InputError(
                 f"This model is in {self.scheme.name} already. Load it again for {mode}."
@@ -246,15 +259,24 @@ class Backbone(private_keras.OwnQuantize, keras.Model):
         """New rows are at the mean of the old ones, which disturbs the old predictions least."""
         self.spec.require_room(size)
         for table in (w for w in self.weights if w.axes[0] == "vocabulary"):
-            mean = table.value.mean(0, dtype=jnp.float32).astype(table.dtype)
-            new = jnp.tile(mean, (max(size - table.shape[0], 0), 1))
-            table.become(jnp.concatenate([table.value[:size], new]))
+            if table.role is Role.SCALES:
+                continue
+            old = table.floats()
+            mean = old.mean(0, dtype=jnp.float32).astype(old.dtype)
+            new = jnp.concatenate([old[:size], jnp.tile(mean, (max(size - len(old), 0), 1))])
+            if table.quantization:
+                table.encode(new.__getitem__)
+            else:
+                table.become(new)
         self.spec = replace(self.spec, vocabulary_size=size)
 
     def scope(self, values: Values, row_keys: Array | None = None) -> Scope:
         scope = Scope(values, self.compute_dtype, self.distribution, row_keys)
+        scope = replace(scope, widens_stacks=self.hardware.widens)
         gains = {k: v for layer in self.projections() for k, v in layer.gains(scope).items()}
-        return replace(scope, values={**values, **gains})
+        tables = (w for w in self.weights if w.role is Role.TABLE and w.key in values)
+        floats = {table.key: table.decoded(values) for table in tables}
+        return replace(scope, values={**values, **gains, **floats})
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         """Makes float32 mean it: accelerators otherwise round the inputs of a product."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import keras
 
+from kerasft._internal.defaults import INT8
 from kerasft._internal.errors import OutOfMemoryError
 from kerasft._internal.notices import notify, warn
 from kerasft.backbones import sight, tower_adapters
@@ -35,11 +36,11 @@ def backbone_class(config: Mapping[str, Any]) -> type[Backbone]:
 
 
 def outline(
-    config: Mapping[str, Any], dtype: str, frozen_blocks: int = 0
+    config: Mapping[str, Any], dtype: str, frozen_blocks: int = 0, is_narrow: bool = False
 ) -> tuple[tuple[Tensor, ...], tuple[Block, ...]]:
     """A model's weights and its stacks, built without any values."""
     built: list[Backbone] = []
-    sizes = config, dtype, hardware.CPU, None, frozen_blocks
+    sizes = config, dtype, hardware.CPU, None, frozen_blocks, is_narrow
     with (distribution := mesh.distribute(devices=jax.local_devices()[:1])).scope():
         jax.eval_shape(lambda: built.append(backbone_class(config)(*sizes)))
     return tensors_of(built[0].weights, distribution), tuple(built[0].stacks())
@@ -72,18 +73,20 @@ def new_backbone(
     check_memory: bool,
     quantize: str | None = None,
     frozen_blocks: int = 0,
+    is_narrow: bool = False,
 ) -> Backbone:
     """Builds a model on the mesh that is set, or else on all devices, if its weights fit."""
     chosen, here = mesh.chosen(), devices_in_use()
     scheme = None if quantize is None else quantization.named(quantize)
-    tensors = tuple(tensor.quantized(scheme) for tensor in outline(config, dtype, frozen_blocks)[0])
+    tensors = outline(config, dtype, frozen_blocks, is_narrow)[0]
+    tensors = tuple(tensor.quantized(scheme) for tensor in tensors)
     distribution = chosen or mesh.of_shape(search.mesh_for_loading(tensors, here.devices))
     tensors = tuple(replace(t, pieces=distribution.pieces(t.key, t.shape)) for t in tensors)
     needed = sum(tensor.at_rest(distribution.shape) * tensor.itemsize for tensor in tensors)
     if check_memory and needed > here.memory:
         half = here.half or "bfloat16"
         ways = [f'dtype="{half}"'] * (dtype not in ("bfloat16", "float16"))
-        ways += {None: ['quantize="int8"'], "int8": ['quantize="nf4"']}.get(quantize, [])
+        ways += {None: ['quantize="int8"'], INT8: ['quantize="nf4"']}.get(quantize, [])
         fix = f"Give {' or '.join(ways)}, or use" if ways else "Use"
         raise OutOfMemoryError(
             f"The weights alone take {report.size(needed)} per device on {here}, which have "
@@ -92,7 +95,7 @@ def new_backbone(
         )
     _warn_of_whole_weights(tensors, distribution.shape)
     with distribution.scope(), budget.explaining(lambda: None):
-        backbone = backbone_class(config)(config, dtype, here, scheme, frozen_blocks)
+        backbone = backbone_class(config)(config, dtype, here, scheme, frozen_blocks, is_narrow)
     backbone.mesh_is_automatic, backbone.check_memory = chosen is None, check_memory
     _choose_kernel(backbone)
     if chosen is None and (here.devices > 1 or here.platform != "cpu"):

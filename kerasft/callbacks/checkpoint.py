@@ -79,8 +79,8 @@ class Checkpoint(Managed):
         run.checkpoints = self
 
     def saved_run(self) -> SavedRun:
-        name = hosts.on_first(lambda: self._latest("model").get("reference"))
-        return SavedRun(self.store.folder.parent / "references", name)
+        names = hosts.on_first(lambda: [*map(self._latest("model").get, ("reference", "quantize"))])
+        return SavedRun(self.store.folder.parent / "references", *names)
 
     def template_date(self) -> datetime.date | None:
         date = self._latest("run").get(description.DATE)

@@ -94,7 +94,7 @@ def module_of(name: str) -> str:
 
 def fetch(weight: Weight, block: int) -> NDArray[Any]:
     """One block's floats on the host, or all those of a weight outside the blocks."""
-    return hosts.fetch(weight.floats(block) if weight.layer_path.blocks else weight.value)
+    return hosts.fetch(weight.floats(block if weight.layer_path.blocks else ...))
 
 
 def load_weights(
@@ -105,13 +105,15 @@ def load_weights(
     # Floats are held twice on their way to a CPU device, so the largest go first, into free memory.
     for named in wanted:
         named.weight.value.delete()
-    for named in sorted(
-        wanted, key=lambda n: (bool(n.weight.quantization), -math.prod(n.weight.shape))
-    ):
+    for named in sorted(wanted, key=lambda named: -_floats_at_once(named.weight)):
         if own_codes.are_wanted(named.weight, stored):
             own_codes.fill(named.weight, named.names, stored)
         else:
             named.weight.fill(functools.partial(_read, named, stored, _receive(named, stored)))
+
+
+def _floats_at_once(weight: Weight) -> int:
+    return 0 if weight.quantization and weight.layer_path.blocks else math.prod(weight.shape)
 
 
 def _check(wanted: Sequence[Named], stored: Mapping[str, Stored], family: Family, fix: str) -> None:
@@ -161,7 +163,9 @@ def _read(
 ) -> NDArray[Any]:
     """One device's part of a weight. Each file is mapped only while it is copied from."""
     weight, leading, ranges = named.weight, named.names.ndim, _ranges(named.weight, index)
-    result = np.empty([*map(len, ranges)], np.float32 if weight.quantization else weight.dtype)
+    is_wider = weight.is_narrow and any(stored[name].dtype != "BF16" for name in named.names.flat)
+    dtype = "float32" if weight.quantization or is_wider else weight.dtype
+    result = np.empty([*map(len, ranges)], dtype)
     for place, name in np.ndenumerate(named.names[index[:leading]]):
         if (key := (name, ranges[leading:])) in received:
             result[place] = received[key]

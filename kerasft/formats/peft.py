@@ -134,7 +134,7 @@ def read_quantization(source: ModelSource) -> str | None:
             "give the quantization yourself."
         )
     require_readable(f"{found} is", version, QUANTIZATION_VERSION)
-    if not re.fullmatch(r"int8|nf4|mxfp4|(uint|fp)[48]-g[1-9]\d*", name):
+    if not re.fullmatch(r"int8|nf4|mxfp4|(int8|(uint|fp)[48])-g[1-9]\d*", name):
         raise InputError(f"{found} has quantize = {name!r}. Expected int8 or nf4. Correct it.")
     return name
 

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,12 @@ def open_weights(source: ModelSource, opener: Opener = open_tensors) -> dict[str
     return quantized.dequantized(opener(source, "model"), text_config(config))
 
 
+def is_held_narrow(config: Mapping[str, Any], dtype: str, hardware: Hardware) -> bool:
+    """Whether such a model's frozen projections are bfloat16 while it trains, though it is not."""
+    declared = config.get("dtype") or config.get("torch_dtype")
+    return dtype == "float32" and declared == "bfloat16" and not hardware.is_accelerator
+
+
 class Preset:
     """A transformers or KerasNLP model, a PEFT adapter with its base, or our or T5X's checkpoint.
 
@@ -66,6 +72,7 @@ class Preset:
         is_part: Whether this is the text model of a multimodal one.
         is_untied: Whether the adapter gives a head of its own to a base that has none.
         has_new_head: Whether it is a classifier whose head is not in its files.
+        is_frozen: Set by a command that will train an adapter on it, and hardly generate.
     """
 
     def __init__(
@@ -80,7 +87,7 @@ class Preset:
 
     def _open(self, preset: "str | os.PathLike[str] | keras.Model") -> None:
         self.adapter_config: dict[str, Any] | None = None
-        self.is_part = self.is_untied = self.has_new_head = False
+        self.is_part = self.is_untied = self.has_new_head = self.is_frozen = False
         self.saved_dtype: str | None = None
         self.saved_quantize: str | None = None
         self.frozen_blocks = 0
@@ -192,6 +199,11 @@ class Preset:
         usual = hardware.default_dtype(self.family.fits_float16)
         usual = usual if self.has_files or usual == "float32" else f"mixed_{usual}"
         return asked or self.saved_dtype or usual
+
+    def is_narrow(self, dtype: str, hardware: Hardware) -> bool:
+        """Whether its projections are never widened, not even as they are loaded."""
+        is_released = self.is_frozen and not self.checkpoints
+        return is_released and is_held_narrow(self.config, dtype, hardware)
 
     def weights(self, opener: Opener = open_tensors) -> dict[str, Stored]:
         return self._keras.weights() if self._keras else open_weights(self.base, opener)

@@ -25,6 +25,8 @@ class Conditions(NamedTuple):
     static_loops: bool = False
     # The tokens of a row that a recurrent mixer works on together.
     recurrent_span: int = 1
+    # In how many parts an MLP takes a row.
+    mlp_tiles: int = 1
 
 
 class Cost(NamedTuple):

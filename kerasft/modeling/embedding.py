@@ -11,13 +11,19 @@ from kerasft.modeling.layer import HIDDEN, Layer
 from kerasft.modeling.lora import Lora
 from kerasft.modeling.paths import LayerPath, Role
 from kerasft.modeling.scope import Scope
-from kerasft.modeling.weights import Weight
+from kerasft.modeling.weights import Quantization, Weight
 
 
 class Embedding(Layer):
     def __init__(self, path: LayerPath, entries: tuple[str, int], width: int) -> None:
         super().__init__(path)
-        self.table = self.new_weight("table", dict([entries]) | {"embed": width}, Role.TABLE)
+        scheme = path.scheme if path.scheme and path.scheme.trains else None
+        shape = dict([entries]) | {"embed": width}
+        self.table = self.new_weight("table", shape, Role.TABLE, scheme.dtype if scheme else None)
+        if scheme:
+            shape[entries[0]] = scheme.rows(entries[1])[1]
+            self.scales = self.new_weight("scales", shape, Role.SCALES, scheme.scales_dtype)
+            self.table.hold_quantized(Quantization(scheme, self.scales, entries[1]))
         self.row_ids: tuple[int, ...] = ()
         # Zero without LoRA.
         self.lora_scale, self._lora_dropout = 0.0, 0.0

@@ -11,6 +11,10 @@ DEFAULT_RANK = 16
 QUANTIZED_NEEDS_ADAPTER = (
     f"Quantized weights cannot learn, so a LoRA adapter of rank {DEFAULT_RANK} trains."
 )
+ALL_TRAIN_IN_8BIT = (
+    "This model trains all its weights in 8 bits, so it takes no adapter. For LoRA on a frozen "
+    "8-bit base, load the model or its export with --load-in-8bit (in Python, load_in_8bit=True)."
+)
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,12 @@ class MixtureOfExperts:
         mesh, width = conditions.mesh, self._width
         pooled = 1 if conditions.static_loops else mesh.expert_shards(self._mixture.experts)
         own = Cost(live=5 * width * pooled, sent=conditions.passes * 2 * width * (pooled - 1))
-        return own.plus(self._shared.cost(conditions)) if self._shared else own
+        return own.plus(self._shared.cost(_whole(conditions))) if self._shared else own
+
+
+def _whole(conditions: Conditions) -> Conditions:
+    """An MLP beside experts takes a row whole."""
+    return conditions._replace(mlp_tiles=1)
 
 
 def _summing_to_one(x: Array) -> Array:
@@ -133,7 +138,7 @@ class ExpertsBesideMLP(MixtureOfExperts):
         return after_mlp(self._mlp.forward(before_mlp(x), scope)) + after_experts(sparse), routing
 
     def cost(self, conditions: Conditions) -> Cost:
-        return super().cost(conditions).plus(self._mlp.cost(conditions))
+        return super().cost(conditions).plus(self._mlp.cost(_whole(conditions)))
 
 
 def router_loss(routing: Array, mask: Mask, padding_mask: Array, shares: Array) -> Array:

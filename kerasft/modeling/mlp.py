@@ -1,6 +1,7 @@
 """The feed-forward layer, gated or plain."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kerasft.modeling.cost import Conditions, Cost
-from kerasft.modeling.layer import Layer
+from kerasft.modeling.layer import HIDDEN, Layer
 from kerasft.modeling.paths import LayerPath
 from kerasft.modeling.projection import Projection
 from kerasft.modeling.scope import Scope
@@ -92,8 +93,26 @@ class MLP(Layer):
         return [self]
 
     def routed(self, x: Array, scope: Scope, static_loops: bool) -> tuple[Array, None]:
-        return self.forward(x, scope), None
+        return self._by_tiles(x, scope) if scope.mlp_tiles > 1 else self.forward(x, scope), None
+
+    def _by_tiles(self, x: Array, scope: Scope) -> Array:
+        """A part of each device's stretch of the rows at a time, in the backward pass too."""
+        (rows, length, width), count = x.shape, scope.mlp_tiles
+        constrain, stretches = scope.distribution.constrain, scope.distribution.shape.sequence
+        parts = x.reshape(rows, math.gcd(length, stretches), -1, width)
+        padded = jnp.pad(parts, [(0, 0), (0, 0), (0, -parts.shape[2] % count), (0, 0)])
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def of_tile(given: tuple[Array, Array]) -> Array:
+            number, tile = given
+            return constrain(self.forward(constrain(tile, HIDDEN), scope.for_tile(number)), HIDDEN)
+
+        tiles = jnp.moveaxis(padded.reshape(*parts.shape[:2], count, -1, width), 2, 0)
+        found = jax.lax.map(of_tile, (jnp.arange(count), tiles.reshape(count, rows, -1, width)))
+        found = jnp.moveaxis(found.reshape(tiles.shape), 0, 2).reshape(padded.shape)
+        return found[:, :, : parts.shape[2]].reshape(x.shape)
 
     def cost(self, conditions: Conditions) -> Cost:
         inner, gated = self.settings.inner_width / conditions.mesh.tensor, self.settings.gated
-        return Cost(kept=(1 + gated) * inner, live=(5 + 2 * gated + conditions.has_lora) * inner)
+        live = (5 + 2 * gated + conditions.has_lora) * inner / conditions.mlp_tiles
+        return Cost(kept=(1 + gated) * inner, live=live)

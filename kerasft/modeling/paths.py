@@ -49,6 +49,8 @@ class LayerPath:
     # Whether a quantized model quantizes its kernels, and how this one does.
     is_quantizable: bool = True
     scheme: Scheme | None = None
+    # Whether those kernels start in bfloat16, as they were released, though the model is float32.
+    is_narrow: bool = False
 
     def __truediv__(self, name: str) -> "LayerPath":
         key, layer = (f"{parent}/{name}".lstrip("/") for parent in (self.key, self.layer))

@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +44,10 @@ class Projection(private_keras.OwnQuantize, Layer):
         self._inputs, self._outputs = inputs, dict([outputs])
         scheme = path.scheme if path.takes(path.scheme) else None
         shape = self._quantized_shapes(scheme)[0] if scheme else dict([inputs, outputs])
-        self.kernel = self.new_weight(
-            "kernel", shape, Role.KERNEL, scheme.dtype if scheme else None
-        )
+        is_narrow = not scheme and path.is_narrow and path.is_quantizable
+        dtype = scheme.dtype if scheme else "bfloat16" if is_narrow else None
+        self.kernel = self.new_weight("kernel", shape, Role.KERNEL, dtype)
+        self.kernel.is_narrow = is_narrow
         if scheme:
             self._add_scales(scheme)
         self.bias = self.new_weight("bias", self._outputs, Role.BIAS) if bias else None
@@ -72,6 +74,13 @@ class Projection(private_keras.OwnQuantize, Layer):
         floats = self.kernel.value
         self._add_scales(scheme)
         self.kernel.encode(floats.__getitem__)
+
+    def load_own_variables(self, store: Any) -> None:
+        """One scale for each output is the same as that scale for each group of its inputs."""
+        given = {name: store[name] for name in list(store.keys())}
+        if self.kernel.quantization and "scales" in given and given["scales"].shape[-2] == 1:
+            given["scales"] = np.repeat(given["scales"][...], self.scales.shape[-2], -2)
+        super().load_own_variables(given)
 
     def add_lora(self, lora: Lora, modules: Sequence[str], seed: int, scope: Scope) -> None:
         """Starts as PEFT does: A uniform within one over the root of the inputs, and B zero.
@@ -123,25 +132,19 @@ class Projection(private_keras.OwnQuantize, Layer):
             assert self.lora
             own = replace(scope, values=values, dtype="float32")
             change = own.read(self.lora_a) @ own.read(self.lora_b) * self.lora.scale
-            return jnp.linalg.norm(self._matrix(own, self._inputs[1]) + change, axis=0)
+            return jnp.linalg.norm(self._matrix(own) + change, axis=0)
 
         values = {weight.key: values[weight.key] for weight in self.weights}
         values = jax.lax.stop_gradient(values)
         return jax.lax.map(of_block, values) if self.layer_path.blocks else of_block(values)
 
-    def _matrix(self, scope: Scope, inputs: int) -> Array:
+    def _matrix(self, scope: Scope) -> Array:
         """It is gathered, and then dequantized. The backward pass does that again."""
-        matrix = scope.read(self.kernel)
-        if quantization := self.kernel.quantization:
-            scales, shape = scope.read(quantization.scales), self.kernel.shape
-            parts = (
-                1 if scope.is_local else shape[-2] // self.kernel.sharding.shard_shape(shape)[-2]
-            )
-            matrix = quantization.scheme.decode(matrix, scales, inputs, parts)
-        return matrix.astype(scope.dtype)
+        read = {weight.key: scope.read(weight) for weight in self.kernel.with_scales()}
+        return self.kernel.decoded(read, scope.is_local).astype(scope.dtype)
 
     def forward(self, x: Array, scope: Scope) -> Array:
-        matrix = self._matrix(scope, x.shape[-1])
+        matrix = self._matrix(scope)
         y = _product(x, matrix, self.kernel, scope, matrix.shape[1] > matrix.shape[0])
         if lora := self.lora:
             dropped = scope.dropout(x, lora.dropout, self.layer_path.key)

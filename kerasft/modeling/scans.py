@@ -9,14 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from kerasft.modeling.blocks import Block, Carry
 from kerasft.modeling.mixer import Cache, Context
 from kerasft.modeling.projection import PRODUCT
 from kerasft.modeling.scope import Scope
+from kerasft.modeling.stand_ins import standing_for, with_stand_ins
 from kerasft.modeling.weights import Values
 from kerasft.ops.attention.ring import RESULT
 
+# The name under which a block's input can be sent to the host.
+_INPUT = "block_input"
 # Each mixer's key, with its variant.
 _Variants = tuple[tuple[str, Hashable], ...]
 
@@ -51,7 +55,12 @@ def scan(
     """
     contexts = {key: own for block in period for key, own in block.contexts(context).items()}
     kept = (PRODUCT, RESULT) if keep_products else ()
-    policy = jax.checkpoint_policies.save_only_these_names(*kept)
+    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=kept,
+        names_which_can_be_offloaded=[_INPUT] * scope.offloads,
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
     stacked = [{w.key: scope.values[w.key] for w in block.weights} for block in period]
     for values, block in zip(stacked, period, strict=True):
         if block.per_layer:
@@ -65,18 +74,27 @@ def scan(
     apart = is_divided or (context.static_loops and len(period) > 1)
 
     @functools.partial(jax.checkpoint, policy=policy, prevent_cse=apart, static_argnums=(0, 1))
-    def run(place: int, kinds: _Variants, carry: Carry, turn: Array, values: Values) -> Carry:
+    def run(
+        place: int, kinds: _Variants, carry: Carry, turn: Array, values: Values, stand_ins: Values
+    ) -> Carry:
         own = {key: replace(contexts[key], variant=variant) for key, variant in kinds}
-        if is_divided:
-            whole = jax.lax.stop_gradient(stacked[place])
-            values = {key: _standing_for(whole[key][turn], x) for key, x in values.items()}
+        if scope.offloads:
+            carry = carry._replace(x=checkpoint_name(carry.x, _INPUT))
+        whole = jax.lax.stop_gradient(stacked[place])
+        if is_divided:  # A loop over a part of a stack would copy that part.
+            values = {key: standing_for(whole[key][turn], x) for key, x in values.items()}
+        if scope.widens_stacks:
+            narrow = (w.key for w in period[place].weights if whole[w.key].dtype == jnp.bfloat16)
+            values = {**values, **_in_turn({key: whole[key] for key in narrow}, turn, values)}
+        values = with_stand_ins(period[place].weights, values, stand_ins)
         inner = replace(scope, values=values, block=period[place].number_at(turn))
         return period[place].forward(carry, inner, own, turn, context.static_loops)
 
     def run_turns(loop: list[range], carry: Carry, given: Any) -> tuple[Carry, None]:
         for turns, (turn, stacks) in zip(loop, given, strict=True):
             for place, values in enumerate(stacks):
-                carry = run(place, variants[turns.start], carry, turn, values)
+                stand_ins = {key: of(turn) for key, of in scope.stand_ins.items() if key in values}
+                carry = run(place, variants[turns.start], carry, turn, values, stand_ins)
         return carry, None
 
     for loop in loops:
@@ -120,13 +138,7 @@ def every(turns: range, stacks: Any) -> Any:
     return jax.tree.map(lambda x: x[turns.start : turns.stop : turns.step], stacks)
 
 
-@jax.custom_jvp
-def _standing_for(value: Array, same: Array) -> Array:
-    """`value`, with the gradient going to `same`.
-
-    A loop over a part of a stack would copy that part. This way only its gradient is ever made.
-    """
-    return value
-
-
-_standing_for.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+def _in_turn(stacks: Values, turn: Array, same: Values) -> Values:
+    """Their slices. Tied to the turn, the stacks cannot be widened whole before the loop."""
+    tied = {key: jax.lax.optimization_barrier((x, turn)) for key, x in stacks.items()}
+    return {key: standing_for(x[at], same[key]) for key, (x, at) in tied.items()}

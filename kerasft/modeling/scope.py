@@ -2,7 +2,8 @@
 
 import functools
 import zlib
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from kerasft.distribution.mesh import Distribution
 from kerasft.distribution.rules import Axes
+from kerasft.modeling.paths import Role
 from kerasft.modeling.weights import Values, Weight
 from kerasft.ops.attention.dropout import Dropout, draw
 
@@ -37,11 +39,20 @@ class Scope:
     block: Array | None = None
     # Whether that block is a program of its own, as it is while one CPU decodes.
     is_host_driven: bool = False
+    # For the stacks whose gradients are summed in place: what takes that of the block at a turn.
+    stand_ins: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
+    # In how many parts an MLP takes each device's stretch of a row.
+    mlp_tiles: int = 1
+    # Whether the blocks' inputs wait for the backward pass in the host's memory.
+    offloads: bool = False
+    # Whether the compiler, if it were let, would widen a whole bfloat16 stack before its scan.
+    widens_stacks: bool = False
 
     def read(self, weight: Weight, dtype: str | None = None) -> Array:
         """The weight as it is used: cast, and gathered from its FSDP shards unless decoding."""
         value = self.values[weight.key]
-        value = value if weight.is_quantized else value.astype(dtype or self.dtype)
+        if weight.role is not Role.SCALES and jnp.issubdtype(value.dtype, jnp.floating):
+            value = value.astype(dtype or self.dtype)
         if self.is_local:
             return value
         # Left to itself, the compiler gathers before it casts, and reorders the whole stack for it.
@@ -96,6 +107,11 @@ class Scope:
         return (
             self if self.row_keys is None else replace(self, row_keys=_named(self.row_keys, name))
         )
+
+    def for_tile(self, number: Array) -> "Scope":
+        """With random keys of its own."""
+        keys = self.row_keys
+        return self if keys is None else replace(self, row_keys=_fold(_named(keys, "tile"), number))
 
     def dropout(self, x: Array, rate: float, name: str) -> Array:
         if self.row_keys is None or rate == 0:

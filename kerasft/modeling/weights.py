@@ -38,8 +38,8 @@ class Weight(keras.Variable):
         key: Its path within the model, such as `blocks/attention/query/kernel`.
         layer_path, role: Where its layer is, and what it is for.
         axes: A name for each dimension, from which its layout follows.
-        quantization: Set if it is a quantized kernel.
-        is_quantized: Whether it is that or its scales, which are never cast or trained.
+        quantization: Set if it is a quantized kernel or table.
+        is_narrow: Whether it is a float32 model's, and in bfloat16 only while that loses nothing.
         start: From a random key and a shape to its values in a model that is not loaded, if they
             are not the usual ones.
     """
@@ -50,7 +50,10 @@ class Weight(keras.Variable):
         self.key, self.axes = (path / name).key, tuple(shape)
         self.layer_path, self.role = path, role
         self.quantization: Quantization | None = None
-        self.is_quantized, self._rough = False, 0
+        self.is_narrow = False
+        # The weight whose scales it is, if any; and the checksums that it was quantized with.
+        self._scaled: Weight | None = None
+        self._encoded = Checksum(0, 0)
         self.start: Callable[[jax.Array, tuple[int, ...]], jax.Array] | None = None
         self._distribution = mesh.current()
         sizes = tuple(shape.values())
@@ -77,11 +80,31 @@ class Weight(keras.Variable):
 
     @property
     def trainable(self) -> bool:
-        return not self.is_quantized and self.role is not Role.BUFFER and super().trainable
+        if self._scaled is not None:
+            return self._scaled.trainable
+        can_learn = self.quantization.scheme.trains if self.quantization else True
+        return can_learn and self.role is not Role.BUFFER and super().trainable
 
     @trainable.setter
     def trainable(self, value: bool) -> None:
         keras.Variable.trainable.fset(self, value)
+        if value:
+            self.widen()
+
+    def narrow(self) -> None:
+        """From float32 to bfloat16, if that holds every value exactly."""
+        if self.dtype == "float32" and hosts.fetch(_fits_bfloat16(self.value)):
+            self.become(self.value.astype(jnp.bfloat16))
+            self.is_narrow = True
+
+    def widen(self) -> None:
+        if self.is_narrow:
+            self.become(self.value.astype(jnp.float32))
+
+    def assign(self, value: Any) -> Any:
+        if self.is_narrow and getattr(value, "dtype", None) != jnp.bfloat16:
+            self.widen()
+        return super().assign(value)
 
     @property
     def is_quantizable(self) -> bool:
@@ -104,7 +127,9 @@ class Weight(keras.Variable):
         def gathered(shape: tuple[int, ...], read: Callable[..., NDArray[Any]]) -> jax.Array:
             return jax.make_array_from_callback(shape, self._layout_for(shape).backend_layout, read)
 
-        def block(index: int) -> jax.Array:
+        def block(index: Any) -> jax.Array:
+            if index is ...:
+                return gathered(self.full_shape, read)
             own = slice(index, index + 1)
             return gathered((1, *self.full_shape[1:]), lambda part: read((own, *part[1:])))
 
@@ -113,8 +138,10 @@ class Weight(keras.Variable):
         if self.quantization:
             self.assign(_Zeros(self.sharding)(self.shape, self.dtype))
             self.encode(block)
+        elif (value := gathered(self.shape, read)).dtype == jnp.float32 and self.is_narrow:
+            self.become(value)
         else:
-            self.assign(gathered(self.shape, read))
+            self.assign(value)
 
     def generate(self, make: Callable[[tuple[int, ...]], jax.Array]) -> None:
         """Sets the value from a JAX function of the shape; each device computes its own part."""
@@ -127,9 +154,7 @@ class Weight(keras.Variable):
 
     def hold_quantized(self, quantization: Quantization) -> None:
         """Gives up any floats, to be set by `encode`."""
-        self.quantization = quantization
-        self.is_quantized = True
-        quantization.scales.is_quantized = True
+        self.quantization, quantization.scales._scaled = quantization, self
         if self.dtype != quantization.scheme.dtype:
             shape = (
                 *self.shape[:-2],
@@ -140,9 +165,21 @@ class Weight(keras.Variable):
                 _Zeros(self._layout_for(shape).backend_layout)(shape, quantization.scheme.dtype)
             )
 
-    def encode(self, floats_of: Callable[[int], jax.Array]) -> None:
-        """Quantizes each block's floats in turn, so that they are never all held."""
-        self._set_blocks(_encode, floats_of)
+    def encode(self, floats_of: Callable[[Any], jax.Array]) -> None:
+        """Quantizes each block's floats in turn, so that they are never all held.
+
+        A table is asked for whole, by `...`, and takes the shape that it is given.
+        """
+        assert self.quantization
+        if self.layer_path.blocks:
+            self._set_blocks(_encode, floats_of)
+            return
+        floats = floats_of(...)
+        self.quantization = self.quantization._replace(inputs=len(floats))
+        encoded = _encode_whole(self.quantization.scheme, floats)
+        for weight, value in zip(self.with_scales(), encoded, strict=True):
+            weight.become(value)
+        self._note_encoded(checksums({"": floats})[""].rough)
 
     def fill_with_codes(self, read: Callable[[int], Sequence[NDArray[Any]]]) -> None:
         """Sets each block's quantized values and scales, which `read` gives as stacks of one."""
@@ -166,7 +203,16 @@ class Weight(keras.Variable):
             for weight, stack in zip((self, scales), jax.block_until_ready(stacks), strict=True):
                 weight.assign(stack)
             total += hosts.fetch(checksum)
-        self._rough = int(total[1])
+        self._note_encoded(int(total[1]))
+
+    def _note_encoded(self, rough: int) -> None:
+        exact = checksums({"": self.value})[""].exact if self.trains_quantized else 0
+        self._encoded = Checksum(exact, rough)
+
+    @property
+    def trains_quantized(self) -> bool:
+        """Whether it is held in a scheme in which it can learn."""
+        return bool(self.quantization and self.quantization.scheme.trains)
 
     def with_scales(self) -> list["Weight"]:
         return [self, self.quantization.scales] if self.quantization else [self]
@@ -174,14 +220,25 @@ class Weight(keras.Variable):
     def checksum(self) -> "Checksum":
         """A quantized kernel's rough one is its floats', since devices may round a few apart."""
         found = checksums({self.key: self.value})[self.key]
-        return found._replace(rough=self._rough) if self.quantization else found
+        has_learned = self.trains_quantized and found.exact != self._encoded.exact
+        is_rounded = self.quantization and not has_learned
+        return found._replace(rough=self._encoded.rough) if is_rounded else found
 
-    def floats(self, block: int) -> jax.Array:
-        """One block's values, dequantized if need be."""
+    def floats(self, block: Any = ...) -> jax.Array:
+        """Its values or one block's, dequantized if need be."""
         if not self.quantization:
-            return self.value[block]
+            return self.value if block is ... else self.value[block]
         scheme, scales, inputs = self.quantization
         return _decode(scheme, self.value[block], scales.value[block], inputs)
+
+    def decoded(self, values: Values, is_local: bool = False) -> jax.Array:
+        """Its entry in `values`, as floats. They are on the mesh, unless `is_local`."""
+        value = values[self.key]
+        if not self.quantization or jnp.issubdtype(value.dtype, jnp.floating):
+            return value
+        scheme, scales, inputs = self.quantization
+        parts = 1 if is_local else self.shape[-2] // self.sharding.shard_shape(self.shape)[-2]
+        return scheme.decode(value, values[scales.key], inputs, parts)
 
     def move_to(self, distribution: mesh.Distribution) -> keras.distribution.TensorLayout:
         self._distribution = distribution
@@ -190,6 +247,7 @@ class Weight(keras.Variable):
 
     def become(self, value: jax.Array) -> None:
         """Takes a value of another shape or type."""
+        self.is_narrow &= value.dtype == jnp.bfloat16
         private_keras.replace(self, value, self._layout_for(value.shape))
 
 
@@ -224,6 +282,11 @@ def _encode(form: Any, stacks: Any, floats: jax.Array, block: int) -> Any:
     return jax.lax.with_sharding_constraint(stacks, shardings), _checksum(floats, block)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _encode_whole(scheme: Scheme, floats: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return scheme.encode(floats.astype(jnp.float32))
+
+
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _place(form: Any, stacks: Any, own: Any, block: int) -> Any:
     (scheme, inputs, shardings), own = form, [x[0] for x in own]
@@ -243,6 +306,11 @@ def _place(form: Any, stacks: Any, own: Any, block: int) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _decode(scheme: Scheme, quantized: jax.Array, scales: jax.Array, inputs: int) -> jax.Array:
     return scheme.decode(quantized, scales, inputs)
+
+
+@jax.jit
+def _fits_bfloat16(x: jax.Array) -> jax.Array:
+    return ~(jax.lax.bitcast_convert_type(x, jnp.uint32).astype(jnp.uint16) != 0).any()
 
 
 @jax.jit

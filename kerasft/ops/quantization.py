@@ -38,6 +38,10 @@ class Scheme(Protocol):
     def name(self) -> str: ...
 
     @property
+    def trains(self) -> bool:
+        """Whether its weights can learn. Then the tables are held in it too."""
+
+    @property
     def block(self) -> int:
         """The inputs can be cut apart at multiples of this."""
 
@@ -51,11 +55,57 @@ class Scheme(Protocol):
         """The float32 matrix that they stand for. Devices may hold its inputs in equal `parts`."""
 
 
+@dataclass(frozen=True)
 class Int8:
-    """Whole numbers from -127 to 127, and the largest magnitude of each output."""
+    """Whole numbers from -127 to 127, and what 127 stands for in each `block` inputs."""
+
+    block: int
+    trains: bool = False
+    dtype, scales_dtype, experts_only = "int8", "float32", False
+
+    @property
+    def name(self) -> str:
+        return f"int8-g{self.block}" + "-trainable" * self.trains
+
+    def rows(self, inputs: int) -> tuple[int, int]:
+        return inputs, math.ceil(inputs / self.block)
+
+    def encode(self, matrix: Array) -> tuple[Array, Array]:
+        units, scales = _normalised(_grouped(matrix, self.block))
+        return _joined(jnp.round(units * 127).astype(jnp.int8), matrix.shape[-2]), scales[..., 0, :]
+
+    def decode(self, quantized: Array, scales: Array, inputs: int, parts: int = 1) -> Array:
+        codes, scales = _by_group(quantized, scales, self.block, parts)
+        return _joined(codes.astype(jnp.float32) * (scales / 127), inputs)
+
+    def add(
+        self, quantized: Array, scales: Array, change: Array, thresholds: Array
+    ) -> tuple[Array, Array]:
+        """Each sum goes up to the next level if it is over its threshold of the way there.
+
+        With thresholds that are spread evenly, a change far smaller than a level is made on
+        average. A new scale rounds all of its group again, so a group keeps its scale until it
+        outgrows that, or has shrunk to half.
+        """
+        old = scales[..., None, :]
+        unit = jnp.where(old > 0, old / 127, 1)
+        levels = _grouped(quantized, self.block) + _grouped(change, self.block) / unit
+        top = jnp.abs(levels).max(-2, keepdims=True)
+        is_outgrown = (top > 127) | (top < 127 / 2) | (old == 0)
+        levels = _joined(
+            levels * jnp.where(is_outgrown & (top > 0), 127 / top, 1), quantized.shape[-2]
+        )
+        below = jnp.floor(levels)
+        codes = jnp.clip(below + (levels - below > thresholds), -127, 127).astype(jnp.int8)
+        return codes, jnp.where(is_outgrown, top * unit, old)[..., 0, :]
+
+
+@dataclass(frozen=True)
+class Int8ByOutput:
+    """As bitsandbytes has it: from -127 to 127, and the largest magnitude of each output."""
 
     name, dtype, block = "int8", "int8", 1
-    scales_dtype, experts_only = "float32", False
+    scales_dtype, experts_only, trains = "float32", False, False
 
     def rows(self, inputs: int) -> tuple[int, int]:
         return inputs, 1
@@ -68,11 +118,12 @@ class Int8:
         return quantized.astype(jnp.float32) * (scales / 127)
 
 
+@dataclass(frozen=True)
 class NF4:
     """The nearest level, two to a byte, and the largest magnitude of each 64 inputs."""
 
     name, dtype, block = "nf4", "uint8", 64
-    scales_dtype, experts_only = "float32", False
+    scales_dtype, experts_only, trains = "float32", False, False
 
     def rows(self, inputs: int) -> tuple[int, int]:
         return math.ceil(inputs / 2), math.ceil(inputs / self.block)
@@ -98,7 +149,7 @@ class Grouped:
 
     kind: str
     block: int
-    dtype, scales_dtype, experts_only = "uint8", "float32", False
+    dtype, scales_dtype, experts_only, trains = "uint8", "float32", False, False
 
     @property
     def name(self) -> str:
@@ -168,10 +219,6 @@ class MXFP4(Grouped):
         return super().decode(quantized, powers, inputs, parts)
 
 
-# Those that a user asks for. The others are for the codes of a release.
-SCHEMES: dict[str, Scheme] = {scheme.name: scheme for scheme in (Int8(), NF4())}
-
-
 def bytes_per_value(scheme: Scheme, inputs: int) -> float:
     rows, scales = scheme.rows(inputs)
     return (rows + np.dtype(scheme.scales_dtype).itemsize * scales) / inputs
@@ -227,10 +274,15 @@ def _looked_up(index: Array, levels: np.ndarray) -> Array:
 
 
 def named(name: object) -> Scheme:
+    """By the name that it is stored under."""
     if name == MXFP4.name:
         return MXFP4("fp4", 32)
+    if name == Int8ByOutput.name:
+        return Int8ByOutput()
+    if own := re.fullmatch(r"int8-g([1-9]\d*)(-trainable)?", str(name)):
+        return Int8(int(own[1]), bool(own[2]))
     if grouped := re.fullmatch(r"((?:uint|fp)[48])-g([1-9]\d*)", str(name)):
         return Grouped(grouped[1], int(grouped[2]))
-    if not isinstance(name, str) or name not in SCHEMES:
-        raise InputError(f"The quantization must be {' or '.join(SCHEMES)}. Received: {name!r}.")
-    return SCHEMES[name]
+    if name != NF4.name:
+        raise InputError(f"The quantization must be int8 or nf4. Received: {name!r}.")
+    return NF4()

@@ -4,6 +4,7 @@ import jax
 import keras
 from jax import Array
 
+from kerasft.ops import rounding
 from kerasft.optimizers import base, quantized_moments
 from kerasft.optimizers.adam_rule import AdamRule
 from kerasft.optimizers.base import Shapes, State
@@ -40,7 +41,8 @@ class AdamW8bit(AdamRule):
             for name, code in _MOMENTS.items()
         }
         direction, moments = super()._direction(form, gradient, moments)
-        threshold, state = quantized_moments.rounding_threshold(self._count), {}
+        # A velocity changes by a thousandth in a step, which the nearest level would always undo.
+        threshold, state = rounding.threshold(self._count), {}
         for name, code in _MOMENTS.items():
             state[f"{name}_scales"] = scales = blocks.largest(moments[name])
             state[name] = code.encode(moments[name], blocks.spread(scales), threshold)

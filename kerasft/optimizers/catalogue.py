@@ -71,6 +71,7 @@ def slots_per_weight(
     """Its state's bytes over the weights' in float32. Until built, Keras's own go by kind."""
     if optimizer is None:
         return 0
+    weights = [weight for weight in weights if not base.is_scales(weight)]
     if optimizer.built and weights:
         state = sum(_size(slot) * jnp.dtype(slot.dtype).itemsize for slot in optimizer.variables)
         return state / sum(4 * _size(weight) for weight in weights)

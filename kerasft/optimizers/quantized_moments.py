@@ -101,13 +101,3 @@ class Code:
 MOMENTUM = Code(jnp.int8, roots=2, least=0)
 # Squares span twice the orders of magnitude. Adam divides by their root, so none may become zero.
 VELOCITY = Code(jnp.uint8, roots=3, least=1)
-
-
-def rounding_threshold(step: Array) -> Array:
-    """Between 0 and 1, and evenly spread over any run of steps: multiples of the golden ratio.
-
-    A velocity changes by a thousandth in a step, so rounding to the nearest level would undo every
-    change. With this threshold the rounding is right on average, and needs no random state.
-    """
-    turns = step.astype(jnp.uint32) * jnp.uint32(0x9E3779B9)
-    return ((turns >> 16) + 0.5) / 2**16

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from kerasft._internal.defaults import INT8, TRAINABLE_INT8
 from kerasft.modeling.lora import DEFAULT_RANK
-from kerasft.ops.quantization import SCHEMES, Scheme
+from kerasft.ops.quantization import Scheme, named
 from kerasft.planning.hardware import Hardware, slice_name
 from kerasft.planning.search import Plan, choose
 from kerasft.planning.workload import Workload
@@ -40,7 +41,8 @@ def remedies(work: Workload, hardware: Hardware) -> list[Remedy]:
             if any(smaller <= set(chosen) for smaller in needless):
                 continue
             attempts = itertools.product(*(options[index] for index in chosen))
-            tried = (Remedy(each, choose(_changed(work, each), hardware)) for each in attempts)
+            possible = itertools.filterfalse(_are_at_odds, attempts)
+            tried = (Remedy(each, choose(_changed(work, each), hardware)) for each in possible)
             if remedy := next((each for each in tried if each.plan.fits), None):
                 found.append(remedy)
                 needless.append(set(chosen))
@@ -64,7 +66,9 @@ def _options(work: Workload, hardware: Hardware) -> Iterator[list[Change]]:
     if work.slots >= 2 and not work.forward_only:
         words = "--optimizer adamw_8bit", "compile(kerasft.optimizers.AdamW8bit(...))"
         yield [Change(*words, lambda w: replace(w, slots=ADAMW_8BIT_SLOTS))]
-    if not work.has_lora and not work.forward_only:
+    trains_in_8bit = any(tensor.trains and tensor.is_quantized for tensor in work.tensors)
+    if not (work.has_lora or work.forward_only or trains_in_8bit):
+        yield [Change("--train-in-8bit", "from_preset(train_in_8bit=True)", _in_8_bits)]
         python = f"enable_lora({DEFAULT_RANK})"
         python += f' with from_preset(dtype="{work.compute_dtype}")' * (work.itemsize == 2)
         yield [Change(f"--lora-r {DEFAULT_RANK}", python, _with_lora)]
@@ -75,12 +79,24 @@ def _options(work: Workload, hardware: Hardware) -> Iterator[list[Change]]:
     kernels = [tensor for tensor in work.tensors if tensor.is_quantizable]
     # A release's own codes are not rounded again, into as many bits.
     least = min(kernels, key=lambda tensor: tensor.itemsize)
-    schemes = (s for s in SCHEMES.values() if least.quantized(s).itemsize < 0.7 * least.itemsize)
-    if smaller := [_quantize(scheme) for scheme in schemes]:
+    known = named(INT8), named("nf4")
+    schemes = (s for s in known if least.quantized(s).itemsize < 0.7 * least.itemsize)
+    if (smaller := [_quantize(scheme) for scheme in schemes]) and not trains_in_8bit:
         yield smaller
     powers = reversed(range(_SHORTEST_ROW.bit_length() - 1, (work.longest - 1).bit_length()))
     if shorter := [_shorten(1 << power) for power in powers]:
         yield shorter
+
+
+def _in_8_bits(work: Workload) -> Workload:
+    slots = ADAMW_8BIT_SLOTS if work.slots >= 2 else work.slots
+    return replace(work.quantized(named(TRAINABLE_INT8)), slots=slots)
+
+
+def _are_at_odds(changes: Sequence[Change]) -> bool:
+    """Whether they would train all the weights in 8 bits, and an adapter too."""
+    flags = [change.flags for change in changes]
+    return "--train-in-8bit" in flags and any(f.startswith(("--lora", "--load-in")) for f in flags)
 
 
 def _with_lora(work: Workload) -> Workload:
@@ -89,8 +105,8 @@ def _with_lora(work: Workload) -> Workload:
 
 
 def _quantize(scheme: Scheme) -> Change:
-    flag = "--load-in-8bit" if scheme.name == "int8" else "--load-in-4bit"
-    python = f'from_preset(quantize="{scheme.name}")'
+    flag, name = ("--load-in-8bit", "int8") if scheme.name == INT8 else ("--load-in-4bit", "nf4")
+    python = f'from_preset(quantize="{name}")'
     return Change(flag, python, lambda work: _with_lora(work).quantized(scheme))
 
 

@@ -21,6 +21,20 @@ def require_fit(plan: Plan, python: bool = True) -> None:
             f"with {report.settings(plan)}.\n{report.memory(plan)}\n"
             f"{report.advice(remedies, python)}\n{OVERRIDE}"
         )
+    if plan.split.offloads:
+        with hosts.failing_together():
+            _require_room_to_offload(plan)
+
+
+def _require_room_to_offload(plan: Plan) -> None:
+    needed = plan.offloaded_bytes * plan.hardware.devices // plan.hardware.hosts
+    if needed > (memory := machine.host_bytes()):
+        raise OutOfMemoryError(
+            f"A step of {plan.work.longest:,}-token rows fits on {plan.hardware} only by "
+            f"offloading {report.size(needed)} of activations to the host, which has "
+            f"{report.size(memory)} of memory. Give a lower --max-length, or use more hosts. "
+            f"{OVERRIDE}"
+        )
 
 
 def room_to_save(needed: int) -> str | None:

@@ -20,7 +20,7 @@ def activations(
     work: Workload, split: Split, hardware: Hardware, costs: Mapping[Block, Cost], saved: float
 ) -> float:
     """The most bytes beside the weights, their gradients and the optimizer's state."""
-    learning = [4 * tensor.at_rest(split.mesh) for tensor in work.tensors if work.learns(tensor)]
+    learning = [t.trained_itemsize * t.at_rest(split.mesh) for t in work.tensors if work.learns(t)]
     # A type that the device lacks is widened for each product.
     size = work.itemsize if work.compute_dtype in (hardware.half, "float16") else 4
     blocks = (_block(work, split, hardware, *each, size) for each in costs.items())

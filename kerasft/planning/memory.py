@@ -5,6 +5,7 @@ from typing import NamedTuple
 from kerasft.distribution.rules import MeshShape
 from kerasft.modeling.blocks import Block
 from kerasft.modeling.cost import Cost
+from kerasft.modeling.paths import Role
 from kerasft.planning import generating, gpu_memory, towers
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.workload import Split, Workload
@@ -14,6 +15,8 @@ from kerasft.planning.workload import Split, Workload
 _COMFORTABLE = {"cpu": 0.5, "gpu": 0.85, "tpu": 0.85}
 # The further arrays of a chunk's logits, where two models' are compared.
 _COMPARED_LOGITS = 2
+# The share of those floats that is held beside the loss's own.
+_TABLES_AT_ONCE = 0.5
 
 
 class Memory(NamedTuple):
@@ -33,22 +36,24 @@ class Memory(NamedTuple):
 def estimate(work: Workload, split: Split, hardware: Hardware) -> Memory:
     mesh = split.mesh
     weights, trained = _at_rest(work, mesh)
-    # With several micro-batches, one's gradients are held beside the sum of those before.
-    gradients = 0 if work.forward_only else trained * min(split.micro_batches, 2)
+    gradients = _gradients(work, split)
     # Of the arrays that come and go, about half are float32 whatever the type.
-    kept, brief, widened = work.itemsize, (work.itemsize + 4) // 2, 0
+    kept, brief = work.itemsize, (work.itemsize + 4) // 2
     if hardware.widens:
         kept, brief = 4, 4
-        widened = sum(4 * t.at_rest(mesh) for t in work.blocks if t.itemsize == 2)
     costs = {stack: work.cost(stack, split, hardware) for stack in work.stacks}
     saved = sum(_kept(work, split, stack, costs[stack]) for stack in work.backward_stacks)
+    saved -= work.block_inputs(split) * split.offloads
     # An encoder's final states, and their gradient.
     saved += 2 * split.rows * work.encoder_length * work.spec.width * (not work.forward_only)
     if hardware.platform == "gpu":
         activations = gpu_memory.activations(work, split, hardware, costs, saved * kept)
     else:
         blocks = (_block(work, split, stack, cost, brief) for stack, cost in costs.items())
-        activations = widened + saved * kept + max(*blocks, _loss(work, split, hardware, brief))
+        activations = saved * kept + max(*blocks, _loss(work, split, hardware, brief))
+    # A table in 8 bits is widened for the whole of a micro-batch, and so is its gradient.
+    tables = sum(t.at_rest(mesh) for t in work.tensors if t.is_quantized and not t.path.blocks)
+    activations += tables * (kept + 4 * (not work.forward_only)) * _TABLES_AT_ONCE
     held, running = towers.activations(work, split, hardware)
     activations = held + max(activations, running)
     for other in work.frozen_models:
@@ -71,12 +76,21 @@ def comfortable(hardware: Hardware) -> float:
 
 
 def _at_rest(work: Workload, mesh: MeshShape) -> tuple[int, int]:
-    """The bytes of all the weights, and of those that train."""
-    tensors = (t for each in (work, *work.frozen_models) for t in each.tensors)
-    trained = sum(4 * t.at_rest(mesh) for t in work.tensors if t.trains)
-    return int(
-        sum(t.at_rest(mesh) * t.itemsize for t in tensors)
-    ) + trained * work.holds_reference, trained
+    """The bytes of all the weights; and of those that train, as if they were float32."""
+    trained = [tensor for tensor in work.tensors if tensor.trains]
+    tensors = [t for each in (work, *work.frozen_models) for t in each.tensors]
+    held = sum(t.at_rest(mesh) * t.itemsize for t in tensors + trained * work.holds_reference)
+    return int(held), sum(4 * tensor.at_rest(mesh) for tensor in trained)
+
+
+def _gradients(work: Workload, split: Split) -> int:
+    """The blocks' matrices are summed in place. Others hold a micro-batch's beside their sum."""
+    in_place = {t.key for t in work.blocks if t.role is Role.KERNEL}
+    total = 0.0
+    for tensor in filter(work.learns, work.tensors):
+        copies = 1 if tensor.is_quantized or tensor.key in in_place else min(split.micro_batches, 2)
+        total += copies * tensor.trained_itemsize * tensor.at_rest(split.mesh)
+    return int(total)
 
 
 def _kept(work: Workload, split: Split, stack: Block, cost: Cost) -> float:
@@ -92,7 +106,7 @@ def _block(work: Workload, split: Split, stack: Block, cost: Cost, itemsize: int
     """The bytes that one block needs while it runs. The factors are counts of live arrays."""
     # Quantized weights are widened just before each use, so about half of a block's are at a time.
     gathered = sum(
-        t.in_use(split.mesh) * (0.5 if t.itemsize < 2 else 1 + work.learns(t))
+        t.in_use(split.mesh) * (0.5 if t.is_quantized and not t.trains else 1 + work.learns(t))
         for t in work.by_stack[stack]
     )
     per_token = (7 * work.spec.width + cost.live) / (3 if work.passes(split, stack) == 1 else 1)

@@ -18,6 +18,10 @@ def settings(plan: Plan, kernel: str | None = None, as_needed: bool = False) -> 
     parts = [f"mesh {split.mesh}"] * (split.mesh.size() > 1) + [batches]
     if not plan.work.forward_only:
         parts.append(f"gradient checkpointing {'off' if split.keep_products else 'on'}")
+    if split.mlp_tiles > 1:
+        parts.append(f"MLPs in {split.mlp_tiles:,} tiles")
+    if split.offloads:
+        parts.append(f"{size(plan.offloaded_bytes)} of activations offloaded to the host")
     kernel = kernel or plan.work.kernel(plan.hardware)
     return "; ".join([*parts, f"{kernel} attention"])
 
@@ -56,5 +60,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "micro_batches": split.micro_batches,
         "micro_batch_size": split.rows * split.mesh.shards("rows"),
         "gradient_checkpointing": not split.keep_products,
+        "mlp_tiles": split.mlp_tiles,
+        "offloaded_bytes_per_device": plan.offloaded_bytes,
         "attention": plan.work.kernel(plan.hardware),
     }

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kerasft.distribution.rules import MeshShape
 from kerasft.planning import speed
@@ -15,6 +15,8 @@ from kerasft.planning.workload import Split, Tensor, Workload
 _TIE = 1.03
 # A CPU multiplies at full rate with this many tokens; more only take memory.
 _CPU_TOKENS = 1024
+# The tokens that an MLP may take at a time.
+_MLP_TILES = (4096, 512)
 # Beyond a host's devices, the links are too slow for the tensor axis.
 _LARGEST_TENSOR_AXIS = 8
 # The most that a machine which is only named is taken to have.
@@ -36,20 +38,35 @@ class Plan:
     @property
     def host_bytes(self) -> int:
         """A save first copies each host's share of what trains, and of its optimizer's state."""
-        trained = sum(4 * tensor.size for tensor in self.work.tensors if self.work.learns(tensor))
+        work = self.work
+        trained = filter(work.learns, work.tensors)
+        state = sum(tensor.size * (tensor.trained_itemsize + 4 * work.slots) for tensor in trained)
         hosts = max(self.hardware.hosts, math.ceil(self.hardware.devices / _DEVICES_ON_A_HOST))
-        return int(trained * (1 + self.work.slots) / hosts)
+        return int(state / hosts)
+
+    @property
+    def offloaded_bytes(self) -> int:
+        """What one device keeps in its host's memory during a step."""
+        return self.work.block_inputs(self.split) * self.work.itemsize * self.split.offloads
 
 
 def choose(work: Workload, hardware: Hardware) -> Plan:
     """If nothing fits, this gives the way that comes nearest."""
     work.spec.require_sequence_axis(work.mesh.sequence if work.mesh else 1)
+
+    def planned(s: Split) -> Plan:
+        return Plan(
+            work, hardware, s, estimate(work, s, hardware), speed.seconds(work, s, hardware)
+        )
+
     plans = [
-        Plan(work, hardware, s, estimate(work, s, hardware), speed.seconds(work, s, hardware))
+        planned(s)
         for mesh in ([work.mesh] if work.mesh else _meshes(hardware))
         if mesh.sequence == 1 or work.spec.supports("the sequence axis")
         for s in _splits(work, mesh, hardware)
     ]
+    if not any(plan.fits for plan in plans):
+        plans += [planned(s) for plan in plans for s in _leaner(plan)]
     least = min(plan.memory.total for plan in plans)
     room = max(comfortable(hardware), min(least * _TIE, hardware.memory))
     plans = [plan for plan in plans if plan.memory.total <= max(room, least)]
@@ -101,6 +118,18 @@ def _splits(work: Workload, mesh: MeshShape, hardware: Hardware) -> Iterator[Spl
     for count in sorted({math.ceil(share / rows) for rows in range(1, most + 1)}):
         for keep, spread in itertools.product(keeping, {False, mesh.shards("stored_embed") > 1}):
             yield Split(mesh, count, math.ceil(share / count), length, keep, spread)
+
+
+def _leaner(plan: Plan) -> Iterator[Split]:
+    """The ways that are tried only if nothing else fits, since they are never faster."""
+    split = plan.split
+    if split.rows > 1 or split.keep_products:
+        return
+    counts = {1, *(math.ceil(split.tokens / size) for size in _MLP_TILES)}
+    can_offload = plan.hardware.is_accelerator and not plan.work.forward_only
+    for count, offloads in itertools.product(sorted(counts), sorted({False, can_offload})):
+        if count > 1 or offloads:
+            yield replace(split, mlp_tiles=count, offloads=offloads)
 
 
 def _divisors(number: int) -> list[int]:

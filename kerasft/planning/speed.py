@@ -5,6 +5,7 @@ from kerasft.modeling.blocks import Block
 from kerasft.modeling.cost import Conditions
 from kerasft.modeling.paths import LayerPath
 from kerasft.planning import towers
+from kerasft.planning.gpus import PCIE_4
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.workload import Split, Tensor, Workload
 
@@ -26,7 +27,9 @@ def seconds(work: Workload, split: Split, hardware: Hardware) -> float:
         more = _of_stack(work, split, hardware, stack)
         operations, sent = operations + more[0], sent + more[1]
     waiting = _WAITING ** ((split.mesh.tensor > 1) + (split.mesh.sequence > 1))
-    return split.micro_batches * (2 * operations / flops * waiting + sent / hardware.link)
+    offloaded = 2 * work.block_inputs(split) * work.itemsize * split.offloads
+    moving = sent / hardware.link + offloaded / PCIE_4
+    return split.micro_batches * (2 * operations / flops * waiting + moving)
 
 
 def model_operations(
@@ -66,9 +69,10 @@ def _of_stack(
     for tensor in work.by_stack[stack]:
         path, needed = tensor.path, work.in_use(tensor, mesh, hardware) * tensor.blocks
         met = needed * path.active_share * work.expert_shards(path, mesh, hardware)
-        uses = work.tokens(split, path) + _TOKENS_PER_READ[hardware.platform]
+        reads = split.mlp_tiles if "/mlp/" in tensor.key else 1
+        uses = work.tokens(split, path) + reads * _TOKENS_PER_READ[hardware.platform]
         operations += met * uses * (passes + work.learns(tensor))
-        sent += _gathering(
+        sent += reads * _gathering(
             work, split, tensor, max(needed - tensor.at_rest(mesh), 0), min(passes, 2)
         )
     return operations, sent
@@ -91,4 +95,5 @@ def _of_head(work: Workload, split: Split, hardware: Hardware) -> tuple[float, f
 def _gathering(work: Workload, split: Split, tensor: Tensor, missing: int, times: int) -> float:
     """The bytes to fetch a weight's `missing` values so many times, and to sum any gradient."""
     summed = missing + 2 * tensor.at_rest(split.mesh) * (1 - 1 / split.mesh.data)
-    return missing * min(work.itemsize, tensor.itemsize) * times + 4 * summed * work.learns(tensor)
+    size = work.itemsize if tensor.trains else min(work.itemsize, tensor.itemsize)
+    return missing * size * times + 4 * summed * work.learns(tensor)

@@ -49,9 +49,23 @@ class Tensor:
         return self.role is Role.KERNEL and self.path.is_quantizable
 
     def quantized(self, scheme: Scheme | None) -> "Tensor":
-        if not (scheme and self.is_quantizable and self.path.takes(scheme)):
+        if not scheme:
             return self
-        return replace(self, itemsize=bytes_per_value(scheme, self.shape[-2]), trains=False)
+        is_embedding = self.role is Role.TABLE and self.axes[-1] == "embed"
+        is_taken = self.is_quantizable or (is_embedding and scheme.trains)
+        if not (is_taken and self.path.takes(scheme)):
+            return self
+        size = bytes_per_value(scheme, self.shape[-2])
+        return replace(self, itemsize=size, trains=self.trains and scheme.trains)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.itemsize < 2
+
+    @property
+    def trained_itemsize(self) -> float:
+        """The bytes for each value while it trains. Its gradient takes no more."""
+        return self.itemsize if self.is_quantized else 4
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019 (a few small values, asked for very often)
     def at_rest(self, mesh: MeshShape) -> int:
@@ -195,8 +209,14 @@ class Workload:
             self.kernel(hardware) != "blockwise",
             hardware.static_loops,
             hardware.recurrent_span,
+            split.mlp_tiles,
         )
         return stack.cost(conditions)
+
+    def block_inputs(self, split: "Split") -> int:
+        """The values that one device's backward pass starts its blocks from."""
+        tokens = sum(s.depth * self.tokens(split, s.layer_path) for s in self.backward_stacks)
+        return tokens * self.spec.width
 
     def learns(self, tensor: Tensor) -> bool:
         return tensor.trains and not self.forward_only
@@ -210,12 +230,20 @@ class Workload:
         """As `--dtype` has it. Weights that train or are quantized stay as they are."""
         size = 2 if dtype in ("bfloat16", "float16") else 4
         tensors = (
-            t if t.trains or t.itemsize < 2 else replace(t, itemsize=size) for t in self.tensors
+            t if t.trains or t.is_quantized else replace(t, itemsize=size) for t in self.tensors
         )
         return replace(self, tensors=tuple(tensors), compute_dtype=dtype.removeprefix("mixed_"))
 
     def quantized(self, scheme: Scheme | None) -> "Workload":
         return replace(self, tensors=tuple(tensor.quantized(scheme) for tensor in self.tensors))
+
+    def narrowed(self) -> "Workload":
+        """With the frozen projections in 16 bits, whatever it computes in."""
+        tensors = (
+            replace(t, itemsize=min(t.itemsize, 2)) if t.is_quantizable and not t.trains else t
+            for t in self.tensors
+        )
+        return replace(self, tensors=tuple(tensors))
 
     def with_lora(
         self, rank: int, adapted: Collection[str] | None = None, saved: Collection[str] = ()
@@ -248,6 +276,9 @@ class Split:
     keep_products: bool
     # Whether the loss brings the tokens to the head's shards, or gathers the head.
     spread_head: bool
+    # In how many parts an MLP takes a row, and whether the blocks' inputs wait on the host.
+    mlp_tiles: int = 1
+    offloads: bool = False
 
     @property
     def tokens(self) -> int:

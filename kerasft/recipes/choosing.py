@@ -20,7 +20,7 @@ from kerasft.recipes.settings import (
 )
 
 # Two ways to say one thing. A flag for either replaces the config's other.
-_ALTERNATIVES = (LENGTHS, HOLDING_OUT, QUANTIZING)
+_ALTERNATIVES = (LENGTHS, HOLDING_OUT, (*QUANTIZING, "train_in_8bit"))
 
 
 def read_settings(flags: Mapping[str, Any], config: str | None = None) -> Settings:
@@ -87,8 +87,14 @@ def _check_together(settings: Settings) -> None:
     if settings.from_scratch and (settings.load_in_8bit or settings.load_in_4bit):
         raise InputError(
             "Quantized weights cannot learn, and from scratch they all must. To save memory, give "
-            "--optimizer adamw_8bit instead."
+            "--train-in-8bit instead."
         )
+    for name in ("lora_r", *QUANTIZING):
+        if settings.train_in_8bit and getattr(settings, name):
+            raise InputError(
+                f"--train-in-8bit trains all the weights, and {flag(name)} an adapter on frozen "
+                "ones. Give one of them."
+            )
     if settings.streaming and settings.eval_fraction:
         raise InputError(
             "A stream cannot be split by --eval-fraction. Give --eval-data or --eval-split."

@@ -133,7 +133,8 @@ def _unfilled(settings: Settings, preset: Preset, plan: Plan) -> keras.Model:
     name, kind = preparation.quantization(settings, preset), placement.backbone_class(preset.config)
     scheme = quantization.named(name) if name else None
     dtype = preset.dtype(settings.dtype, plan.hardware)
-    backbone = kind(preset.config, dtype, plan.hardware, scheme, preset.frozen_blocks)
+    is_narrow = preset.is_narrow(dtype, plan.hardware)
+    backbone = kind(preset.config, dtype, plan.hardware, scheme, preset.frozen_blocks, is_narrow)
     backbone.check_memory = False
     if (kernel := plan.work.kernel(plan.hardware)) != "blockwise":
         backbone.kernel = choice.fused(kernel, preset.spec.score_cap)

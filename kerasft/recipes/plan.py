@@ -77,7 +77,8 @@ def work_for(
         tower = placement.tower_outline(vision := preset.vision(), lora)
         work = replace(work, tensors=work.tensors + tower, tower=vision.spec, pictures=pictures)
     work = replace(work, slots=catalogue.slots(settings.optimizer, work.tensors))
-    return work.in_dtype(dtype)
+    work = work.in_dtype(dtype)
+    return work.narrowed() if preset.is_narrow(dtype, hardware) else work
 
 
 def _forward_only(work: Workload) -> Workload:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kerasft._internal import defaults
 from kerasft._internal.errors import InputError
 from kerasft._internal.files import read_text, require_file
 from kerasft._internal.notices import notify, warn
@@ -19,9 +20,14 @@ from kerasft.data.tokenizer import Tokenizer
 from kerasft.families import adapting
 from kerasft.formats import quantizing
 from kerasft.formats.preset import Preset
-from kerasft.modeling.lora import DEFAULT_RANK, QUANTIZED_NEEDS_ADAPTER, Lora
+from kerasft.modeling.lora import ALL_TRAIN_IN_8BIT, DEFAULT_RANK, QUANTIZED_NEEDS_ADAPTER, Lora
 from kerasft.recipes import jobs, judges, launch, own_adapter
 from kerasft.recipes.settings import Settings, as_list, lora_options
+
+_HAS_ADAPTER = (
+    "--train-in-8bit trains all the weights, and this model has an adapter. Merge that with "
+    "`kerasft export`, and give the result as --model."
+)
 
 
 def template_file(settings: Settings) -> Path | None:
@@ -62,7 +68,7 @@ def open_preset(settings: Settings, strict: bool = False) -> Preset:
 
 
 def quantization(settings: Settings, preset: Preset) -> str | None:
-    switches = settings.load_in_8bit, settings.load_in_4bit
+    switches = settings.load_in_8bit, settings.load_in_4bit, settings.train_in_8bit
     return quantizing.chosen(preset.saved_quantize, None, *switches)
 
 
@@ -75,7 +81,12 @@ def for_training(asked: Settings, preset: Preset) -> Settings:
         name == n or (False if n == trained and not name else None)
         for n in quantizing.of_switches(trained)
     )
-    asked = replace(asked, load_in_8bit=on_8, load_in_4bit=on_4)
+    if trains := name == defaults.TRAINABLE_INT8:
+        if asked.lora_r or asked.load_in_8bit or preset.adapter_config:
+            raise InputError(ALL_TRAIN_IN_8BIT if trained == name else _HAS_ADAPTER)
+        on_8 = None
+    asked = replace(asked, load_in_8bit=on_8, load_in_4bit=on_4, train_in_8bit=trains or None)
+    asked = replace(asked, optimizer=defaults.optimizer(trains, asked.optimizer))
     asked = replace(
         asked,
         use_rslora=asked.use_rslora or None,
@@ -86,10 +97,11 @@ def for_training(asked: Settings, preset: Preset) -> Settings:
     )
     if preset.adapter_config:
         asked = own_adapter.adopted(asked, preset)
-    elif name and not asked.lora_r:
+    elif name and not trains and not asked.lora_r:
         asked = replace(asked, lora_r=DEFAULT_RANK)
         notify(f"{QUANTIZED_NEEDS_ADAPTER} For another, give --lora-r.")
     adapts = asked.lora_r or preset.adapter_config
+    preset.is_frozen = bool(adapts) and not (asked.metric or asked.command in ("grpo", "distill"))
     if adapts and (asked.add_tokens or asked.trainable_token_indices):
         adapting.require_trainable_embedding(preset.family, adapting.TOKEN_ROWS)
     if not (lora := new_lora(asked, preset)):
@@ -195,6 +207,7 @@ def load_model(settings: Settings, preset: Preset, dtype: str | None = None) -> 
         dtype=dtype or settings.dtype,
         load_in_8bit=settings.load_in_8bit,
         load_in_4bit=settings.load_in_4bit,
+        train_in_8bit=settings.train_in_8bit,
         load_weights=not settings.from_scratch,
         seed=settings.seed,
         check_memory=settings.check_memory,

@@ -209,6 +209,8 @@ class Settings:
         "model", Switch, "", "hold the projections as int8 (default: as a run's were in training)")
     load_in_4bit: bool | None = setting(
         "model", Switch, "", "hold them as NF4; with either, a LoRA adapter is what trains")
+    train_in_8bit: bool | None = setting(
+        "model", Switch, "", "train all weights, held in 8 bits; adamw's state is then in 8 too")
     frozen_blocks: int | None = setting(
         "model", Whole, "N", "leave this many of the first blocks, and the embedding, untrained")
     dtype: str | None = setting(

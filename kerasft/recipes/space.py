@@ -15,7 +15,7 @@ from kerasft.planning.workload import Workload
 from kerasft.recipes.settings import HOLDING_OUT, Settings
 from kerasft.saving.export import bytes_per_value
 
-# What trains is stored in float32.
+# What has trained is exported in float32.
 _FLOAT = 4
 
 
@@ -28,20 +28,20 @@ def for_training(
 ) -> dict[str, disk.Need]:
     """In the order in which they are written. Steps that are not known are taken to be many."""
     run = Path(settings.output_dir or ".").expanduser()
-    trained = _FLOAT * sum(tensor.size for tensor in work.tensors if tensor.trains)
+    learning = [tensor for tensor in work.tensors if tensor.trains]
     is_validated = any(getattr(settings, name) for name in HOLDING_OUT)
     # By the clock, a save may come at any step.
     every = [1 if settings.save_minutes else settings.save_steps or 1]
     every += [settings.eval_steps or steps_per_epoch or 1] * is_validated
     saving = checkpoint_space.need(
         checkpoints.location(settings.checkpoint_dir or run) / checkpoints.FOLDER,
-        int(trained * (1 + work.slots)),
+        int(sum(t.size * (t.trained_itemsize + _FLOAT * work.slots) for t in learning)),
         steps,
         every,
         kept=settings.keep_checkpoints + is_validated,
         uploaded=settings.hub_checkpoints,
     )
-    result = trained
+    result = _FLOAT * sum(tensor.size for tensor in learning)
     if work.has_lora and not _peft_can_open(preset):
         result += _FLOAT * sum(tensor.size for tensor in work.tensors if "rank" not in tensor.axes)
     sources = () if settings.from_scratch else (preset.source, preset.base)

@@ -57,6 +57,9 @@ class Run:
         same = revision and self._stored["model"] == asked.model.removeprefix("hf://")
         pinned = replace(asked, model=f"{asked.model.partition('@')[0]}@{revision}")
         self.preset = preset = preparation.open_preset(pinned if same else asked, strict=True)
+        begun = self._saved["model"].get("quantize") if self._saved else None
+        if asked.load_in_8bit and begun == "int8":  # With one scale for each output.
+            preset.saved_quantize = begun
         asked = preparation.for_training(asked, preset)
         if date := self._stored.get(RECORD, {}).get("template_date"):
             preset.require_tokenizer().date = datetime.date.fromisoformat(str(date))
@@ -254,10 +257,15 @@ class Run:
         )
 
     def _announce(self, model: "Task") -> None:
+        from kerasft.modeling import summary
+
         settings, lora = self.settings, model.backbone.lora
-        trainable = sum(math.prod(weight.shape) for weight in model.trainable_weights)
+        trainable = summary.count(model.trainable_weights)
         how = f"{lora.name} of rank {lora.rank}, alpha {lora.alpha:g}" if lora else "all weights"
-        how += f", on {model.quantization} projections" if model.quantization else ""
+        if model.backbone.trains_in_8bit:
+            how += ", held in 8 bits"
+        elif model.quantization:
+            how += f", on {model.quantization} projections"
         loss = jobs.of(settings).describe()
         epochs = count(round(self.steps / _steps_in_epoch(settings, self.data), 2), "epoch")
         epochs = "streamed" if settings.streaming else epochs

@@ -21,6 +21,7 @@ from kerasft.formats.source import ModelSource
 from kerasft.formats.tensor_files import Stored
 from kerasft.modeling.paths import TOWER, Role
 from kerasft.modeling.weights import Checksum, Weight, checksums
+from kerasft.ops.quantization import Int8ByOutput
 from kerasft.saving import adapter_loading, towers
 from kerasft.saving.origin import Origin, by_full_name, checksums_of
 
@@ -95,7 +96,7 @@ def _load_saved(path: epath.Path, backbone: Backbone, base: ModelSource) -> Orig
         weight.trainable = weight.key in saved["trainable"]
         if (name := f"weights/{weight.key}") not in record["tensors"]:
             from_source += [] if weight.role is Role.SCALES else [weight]
-        elif was not in (None, now) and weight.is_quantizable:
+        elif was not in (None, now) and (weight.is_quantizable or weight.quantization):
             raise InputError(f"{path} holds {weight.key} only in {was}. Load it as it was trained.")
         elif weight.quantization and not was:
             floats = checkpoint_tensors.read(path, record, name, weight.full_sharding)
@@ -105,7 +106,8 @@ def _load_saved(path: epath.Path, backbone: Backbone, base: ModelSource) -> Orig
             value = checkpoint_tensors.read(path, record, name, weight.sharding)
             weight.become(value if weight.trainable else value.astype(weight.dtype))
     if of_text := [weight for weight in from_source if not weight.layer_path.is_in_tower]:
-        origin = replace(origin, original=_load_again(of_text, origin, backbone, path))
+        original = _load_again(of_text, origin, backbone, f"The checkpoint {path}")
+        origin = replace(origin, original=original)
     if of_tower := [weight for weight in from_source if weight.layer_path.is_in_tower]:
         towers.fill(backbone, origin, of_tower)
     notify(f"Loaded the checkpoint of step {record['step']:,}, {path}.")
@@ -113,17 +115,17 @@ def _load_saved(path: epath.Path, backbone: Backbone, base: ModelSource) -> Orig
 
 
 def _load_again(
-    weights: Sequence[Weight], origin: Origin, backbone: Backbone, checkpoint: epath.Path
+    weights: Sequence[Weight], origin: Origin, backbone: Backbone, owner: str
 ) -> Original:
     """Reads what a checkpoint left in its base, and notes the checksums in the type of today."""
     assert origin.source
-    fix = f"{checkpoint} was trained on other weights. Give that model as {bases.OPTION}."
+    fix = f"{owner} was trained on other weights. Give that model as {bases.OPTION}."
     wanted = [Named.of(weight, backbone.family) for weight in weights]
     names = {name for named in wanted for name in named.names.flat}
     try:
         stored = by_full_name(open_weights(origin.source, dealing.open_tensors), backbone)
     except InputError as error:
-        raise bases.not_found(f"The checkpoint {checkpoint}", str(error)) from None
+        raise bases.not_found(owner, str(error)) from None
     original = _original(origin.source, stored, backbone)
     stored = naming.with_both_tables(stored, backbone.family)
     stored = {name: tensor for name, tensor in stored.items() if name in names}
@@ -136,6 +138,20 @@ def _load_again(
         checksums_of([w.quantization.scales for w in weights if w.quantization])
     )
     return original
+
+
+def quantize_by_output(backbone: Backbone, origin: Origin) -> None:
+    """Reads an int8 base again, with a scale for each output. A checkpoint has what changed."""
+    kernels = [weight for weight in backbone.base_weights() if weight.quantization]
+    changed = {weight.key for weight in origin.not_in_source(kernels)}
+    backbone.scheme = scheme = Int8ByOutput()
+    for kernel in kernels:
+        assert kernel.quantization
+        scales = kernel.quantization.scales
+        scales.become(scales.value[..., :1, :])
+        kernel.hold_quantized(kernel.quantization._replace(scheme=scheme))
+    if same := [kernel for kernel in kernels if kernel.key not in changed]:
+        _load_again(same, origin, backbone, "The run")
 
 
 def widen(weights: Sequence[Weight], backbone: Backbone, origin: Origin) -> None:

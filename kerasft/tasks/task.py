@@ -88,6 +88,7 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
         quantize: str | Literal[False] | None = None,
         load_in_8bit: bool | None = None,
         load_in_4bit: bool | None = None,
+        train_in_8bit: bool | None = None,
         load_weights: bool = True,
         seed: int = 0,
         check_memory: bool = True,
@@ -110,6 +111,7 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
             quantize: `int8` or `nf4` quantizes and freezes the blocks' projections. By default an
                 adapter's or a run's base is as it was in training; `False` gives the original.
             load_in_8bit, load_in_4bit: The same, as transformers spells it.
+            train_in_8bit: Holds the projections and the tables in 8 bits, and lets them train.
             load_weights: If false, none are downloaded, and they start as the family's do.
             seed: Decides those starting values.
             check_memory: Whether loading, `fit` and `evaluate` refuse work that is not expected to
@@ -136,14 +138,15 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
         if tokenizer is not None:
             preset.take_tokenizer(tokenizer)
         preset.freeze(frozen_blocks)
-        own, is_asked = preset.tokenizer, quantize or load_in_8bit or load_in_4bit
-        name = quantizing.chosen(preset.saved_quantize, quantize, load_in_8bit, load_in_4bit)
-        if name and name == preset.saved_quantize and not is_asked:
+        own, asked = preset.tokenizer, (quantize, load_in_8bit, load_in_4bit, train_in_8bit)
+        name = quantizing.chosen(preset.saved_quantize, *asked)
+        if name and name == preset.saved_quantize and not any(asked):
             was = "in training" if preset.checkpoints or preset.adapter_config else "released"
-            notify(f"The base is quantized to {name}, as it was {was}.")
+            notify(f"The base is quantized to {quantizing.shown(name)}, as it was {was}.")
         chosen = preset.dtype(dtype, placement.devices_in_use())
+        is_narrow = preset.is_narrow(chosen, placement.devices_in_use())
         backbone = placement.new_backbone(
-            preset.config, chosen, check_memory, name, preset.frozen_blocks
+            preset.config, chosen, check_memory, name, preset.frozen_blocks, is_narrow
         )
         backbone.dtype_is_automatic = preset.has_files and not (dtype or preset.saved_dtype)
         with budget.explaining(lambda: None):
@@ -168,7 +171,7 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
     @property
     def quantization(self) -> str | None:
         """`int8`, `nf4`, the name for a quantized release's own codes, or `None`."""
-        return self.backbone.scheme.name if self.backbone.scheme else None
+        return quantizing.shown(self.backbone.scheme.name) if self.backbone.scheme else None
 
     def quantize(self, mode: str) -> None:
         """Quantizes the blocks' projections to `int8` or `nf4`, in place.
@@ -279,7 +282,8 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
     ) -> None:
         """Chooses the optimizer and the objective. The weights that will train become float32.
 
-        A quantized model that has no adapter is given one of rank 16.
+        A quantized model that has no adapter is given one of rank 16. With `train_in_8bit` there is
+        none, the weights stay in 8 bits, and the default optimizer is `AdamW8bit`.
 
         Args:
             optimizer: A Keras optimizer, or `None` to evaluate only. `"auto"` is AdamW with
@@ -369,7 +373,8 @@ class Task(private_keras.OwnQuantize, private_keras.LoopChanges, keras.Model):
         Example:
             model.fit(train, validation_data=held_out, epochs=2)
         """
-        return self._trainer.fit(x, y, batch_size, epochs, verbose, callbacks, kwargs)
+        with self._trainer.holding_narrow():
+            return self._trainer.fit(x, y, batch_size, epochs, verbose, callbacks, kwargs)
 
     def evaluate(
         self,

@@ -18,7 +18,7 @@ from kerasft.families.spec import Spec
 from kerasft.modeling.heads import LanguageModelHead
 from kerasft.modeling.lora import Lora
 from kerasft.objectives.objective import Objective
-from kerasft.optimizers import blocks
+from kerasft.optimizers import base, blocks
 from kerasft.training.step import Step
 
 _OWN_LOSS = (
@@ -78,6 +78,20 @@ def checked_optimizer(given: Any) -> keras.optimizers.Optimizer | None:
     if optimizer is not None:
         blocks.treat_apart(optimizer)
     return optimizer
+
+
+def check_for_8_bits(optimizer: keras.optimizers.Optimizer) -> None:
+    if not isinstance(optimizer, base.Optimizer):
+        raise InputError(
+            f"{type(optimizer).__name__} cannot update weights that are held in 8 bits. Use "
+            "kerasft.optimizers.AdamW8bit, or Lion, Adafactor or Muon from there."
+        )
+    for name in "clipnorm", "clipvalue", "use_ema":
+        if getattr(optimizer, name):
+            raise InputError(
+                f"The optimizer's {name} needs floats, and this model trains in 8 bits. Drop it. "
+                "global_clipnorm works."
+            )
 
 
 def check_overrides(model: keras.Model) -> None:

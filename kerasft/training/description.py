@@ -23,7 +23,7 @@ def of_backbone(model: keras.Model) -> dict[str, Any]:
     return ({"tower": vision.config} if vision else {}) | {
         "origin": model.origin.as_json() | {"config": _config(model)},
         "dtype": model.dtype_policy.name,
-        "quantize": model.quantization,
+        "quantize": _scheme(model),
         "lora": lora and lora.as_json(),
         "frozen_blocks": model.backbone.frozen_blocks,
     }
@@ -56,7 +56,7 @@ def of_run(model: keras.Model, source: BatchSource) -> dict[str, Any]:
         "starting weights": model.origin.fingerprint,
         **{f"config's {name}": value for name, value in _config(model).items()},
         "dtype": model.dtype_policy.name,
-        "quantize": model.quantization,
+        "quantize": _scheme(model),
         **model.learning_settings(),
         "lora": lora and lora.as_json(),
         "trainable weights": sorted(weight.key for weight in model.trainable_weights),
@@ -80,6 +80,10 @@ def changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         keys.remove(SCHEDULE_STEPS)
     before, now = ({k: v for k, v in run.items() if k in keys} for run in (before, now))
     return differences(before, now)
+
+
+def _scheme(model: keras.Model) -> str | None:
+    return model.backbone.scheme and model.backbone.scheme.name
 
 
 def _config(model: keras.Model) -> dict[str, Any]:

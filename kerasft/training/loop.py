@@ -12,6 +12,8 @@ from kerasft._internal.errors import DivergedError, SourceError
 from kerasft._internal.notices import notify, warn
 from kerasft.data.dataset import Dataset, Derived
 from kerasft.distribution import hosts
+from kerasft.ops.quantization import Int8ByOutput
+from kerasft.saving import loading
 from kerasft.training import ahead, signals
 from kerasft.training.loader import Loader
 from kerasft.training.run import Callbacks as Callbacks
@@ -35,6 +37,14 @@ def as_first_dated(data: Dataset, run: Run, options: dict[str, Any]) -> Dataset:
     if isinstance(held_out := options.get("validation_data"), Dataset):
         options["validation_data"] = held_out.on_date(date)
     return data.on_date(date)
+
+
+def quantize_as_begun(model: keras.Model, run: Run) -> None:
+    """`int8` is one word for scales of any fineness, and a run goes on with its own."""
+    if model.quantization == "int8" and model.backbone.needs_adapter and run.checkpoints:
+        name = run.checkpoints.saved_run().quantize
+        if name == Int8ByOutput.name != model.backbone.scheme.name:
+            loading.quantize_by_output(model.backbone, model.origin)
 
 
 def pause(model: keras.Model, cursor: Cursor, reason: str) -> None:

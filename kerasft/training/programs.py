@@ -70,7 +70,7 @@ class Programs:
     def promote(self) -> None:
         """In bfloat16 a small update rounds to nothing, and training stalls."""
         model = self._model
-        narrow = [weight for weight in model.trainable_weights if weight.dtype != "float32"]
+        narrow = [w for w in model.trainable_weights if w.dtype != "float32" and not w.quantization]
         loading.widen(narrow, model.backbone, model.origin)
         self.planner.slots = catalogue.slots_per_weight(model.optimizer, model.trainable_weights)
 
@@ -200,7 +200,8 @@ class Programs:
             iteration,
             loss_scaling.scale(model.optimizer, slots),
         )
-        gradients = [by_key[weight.key] for weight in model.trainable_variables]
+        # Scales change with their weight, though Keras wants a gradient for each variable.
+        gradients = [by_key.get(w.key, jnp.zeros(())) for w in model.trainable_variables]
         may_branch = not self.step.backbone.hardware.static_loops
         (trainable, slots), norm, applied = step.apply_if_finite(
             model.optimizer, (trainable, slots), gradients, sums, may_branch

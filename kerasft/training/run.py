@@ -72,6 +72,8 @@ class SavedRun(NamedTuple):
     # Where the reference's scores are kept, and the reference's name if the run has begun.
     folder: epath.Path
     reference: str | None
+    # The stored name of its base's quantization.
+    quantize: str | None = None
 
 
 class Checkpoints(Protocol):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,11 +16,15 @@ from kerasft.backbones.backbone import Backbone
 from kerasft.data.batch import Batch
 from kerasft.modeling.heads import Head, LossLayout
 from kerasft.modeling.mixtures import router_loss
+from kerasft.modeling.paths import Role
+from kerasft.modeling.stand_ins import with_stand_ins
 from kerasft.modeling.weights import Values, Weight
 from kerasft.objectives.objective import Objective, Sums
 from kerasft.objectives.replies import scores_by_example
+from kerasft.optimizers.quantized_gradients import QuantizedGradient, squared_norm
 from kerasft.planning.workload import Split
 from kerasft.training import metrics as keras_metrics
+from kerasft.training.accumulation import GradientSum
 from kerasft.training.means import per_count
 
 T = TypeVar("T")
@@ -82,27 +86,44 @@ class Step:
         others: Sequence[Values],
         iteration: Array,
         loss_scale: Array | None = None,
-    ) -> tuple[Values, Sums]:
-        """The gradient of the mean loss over all the rows, and the objective's sums."""
-        key = jax.random.fold_in(jax.random.key(0), iteration)
-        shardings = {w.key: w.sharding for w in self.weights() if w.key in trainable}
-        overview = self._overview({**frozen, **trainable}, batch, split)
+    ) -> tuple[dict[str, Any], Sums]:
+        """The gradient of the mean loss over all the rows, and the objective's sums.
 
-        def loss(trainable: Values, micro: Batch) -> tuple[Array, Sums]:
+        A quantized weight's may be a `QuantizedGradient`, and its scales have none.
+        """
+        key, values = jax.random.fold_in(jax.random.key(0), iteration), {**frozen, **trainable}
+        learning = [w for w in self.weights() if w.key in trainable and w.role is not Role.SCALES]
+        totals = {w.key: GradientSum.of(w) for w in learning if self._is_summed_in_place(w, split)}
+        shardings = {w.key: w.sharding for w in learning if w.key not in totals}
+        overview = self._overview(values, batch, split)
+
+        def loss(own: Values, anchor: Array, micro: Batch) -> tuple[Array, Sums]:
             row_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, micro.row_seeds[:, 0])
             keys = row_keys if self.objective.applies_dropout else None
-            sums = self._sums({**frozen, **trainable}, micro, split, overview, others, keys)
+            seed = jax.random.key_data(row_keys).sum()
+            stand_ins = {k: functools.partial(s.stand_in, anchor, seed) for k, s in totals.items()}
+            tables = {w.key: stand_ins[w.key]() for w in learning if _is_quantized_table(w)}
+            given = with_stand_ins(learning, {**values, **own}, tables)
+            sums = self._sums(given, micro, split, overview, others, keys, stand_ins)
             weight = self.router_weight
             total = sums["loss"] + weight * sums["aux_loss"] if weight else sums["loss"]
             return total if loss_scale is None else total * loss_scale, sums
 
         def differentiate(micro: Batch) -> tuple[Values, Sums]:
-            gradients, sums = jax.grad(loss, has_aux=True)(trainable, micro)
+            own = {name: trainable[name] for name in shardings}
+            (gradients, _), sums = jax.grad(loss, (0, 1), has_aux=True)(own, jnp.zeros(()), micro)
             return jax.lax.with_sharding_constraint(gradients, shardings), sums
 
         gradients, sums = self._add_up(differentiate, batch, split)
         count = sums["count"] if loss_scale is None else sums["count"] * loss_scale
-        return {name: per_count(total, count) for name, total in gradients.items()}, sums
+        means = {name: per_count(total, count) for name, total in gradients.items()}
+        return means | {name: total.mean(count) for name, total in totals.items()}, sums
+
+    def _is_summed_in_place(self, weight: Weight, split: Split) -> bool:
+        """The blocks' matrices are most of a model, and only the scan over them reads them."""
+        stacks = {stack.name for stack in self.backbone.stacks()}
+        is_matrix = weight.role is Role.KERNEL and weight.key.partition("/")[0] in stacks
+        return bool(weight.quantization) or (is_matrix and split.micro_batches > 1)
 
     def _overview(self, values: Values, batch: Batch, split: Split) -> Sums:
         return self.objective.overview(batch, functools.partial(self.forward, values, batch, split))
@@ -121,8 +142,9 @@ class Step:
         overview: Sums,
         others: Sequence[Values],
         row_keys: Array | None = None,
+        stand_ins: Mapping[str, Callable[[Array], Array]] | None = None,
     ) -> Sums:
-        outputs, routing = self._outputs(values, batch, split, row_keys)
+        outputs, routing = self._outputs(values, batch, split, row_keys, stand_ins)
         steps = (
             replace(self, backbone=m.backbone, head=m.head) for m in self.objective.frozen_models()
         )
@@ -145,11 +167,22 @@ class Step:
         return sums
 
     def _outputs(
-        self, values: Values, batch: Batch, split: Split, row_keys: Array | None = None
+        self,
+        values: Values,
+        batch: Batch,
+        split: Split,
+        row_keys: Array | None = None,
+        stand_ins: Mapping[str, Callable[[Array], Array]] | None = None,
     ) -> tuple[Any, Array | None]:
         """The head's outputs as an objective takes them, and any routing."""
         scope = self.backbone.scope(values, row_keys)
-        scope = replace(scope, noise_alpha=self.options.neftune_noise_alpha)
+        scope = replace(
+            scope,
+            noise_alpha=self.options.neftune_noise_alpha,
+            stand_ins=stand_ins or {},
+            mlp_tiles=split.mlp_tiles,
+            offloads=split.offloads,
+        )
         hidden, routing = self.backbone.hidden(scope, batch, split.keep_products)
         return self.head.for_loss(hidden, scope, batch, self._loss_layout(batch, split)), routing
 
@@ -203,10 +236,14 @@ class Step:
             return jax.lax.fori_loop(0, turns, add, zeros)
 
 
+def _is_quantized_table(weight: Weight) -> bool:
+    return bool(weight.quantization) and weight.role is Role.TABLE
+
+
 def apply_if_finite(
     optimizer: keras.optimizers.Optimizer,
     state: tuple[Sequence[Array], Sequence[Array]],
-    gradients: Sequence[Array],
+    gradients: Sequence[Array | QuantizedGradient],
     sums: Sums,
     may_branch: bool = True,
 ) -> tuple[Any, Array, Array]:
@@ -216,7 +253,7 @@ def apply_if_finite(
         The state, the gradient's norm before clipping, and whether the update was made.
     """
     weights, slots = state
-    norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in gradients))
+    norm = jnp.sqrt(sum(map(squared_norm, gradients)))
     applied = jnp.isfinite(norm) & jnp.isfinite(sums["loss"]) & (sums["count"] > 0)
 
     def update(state: Any) -> Any:

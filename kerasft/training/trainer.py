@@ -33,6 +33,7 @@ from kerasft.training import (
     loop,
     loss_scaling,
     metrics,
+    narrowing,
     planner,
     prefixes,
     references,
@@ -88,12 +89,14 @@ class Trainer:
         reference = references.given(ref_model, step)
         with self.programs.on_mesh():
             optimizer = arguments.checked_optimizer(self._optimizer(optimizer, step, total_steps))
+            if optimizer is not None and backbone.trains_in_8bit:
+                arguments.check_for_8_bits(optimizer)
             if optimizer is not None and backbone.compute_dtype == "float16":
                 loss_scaling.add_to(optimizer)
             # Nothing changes before this, so a refusal leaves the earlier `compile` in force.
             if reference or objective is not self.step.objective:
                 model.references.begin(reference)
-            if optimizer is not None and backbone.scheme and not backbone.lora:
+            if optimizer is not None and backbone.needs_adapter and not backbone.lora:
                 backbone.enable_lora(DEFAULT_RANK)
                 notify(f"{QUANTIZED_NEEDS_ADAPTER} For another, call enable_lora before compile.")
             self.programs.use(step, optimizer is not vars(model).get("optimizer"))
@@ -111,13 +114,20 @@ class Trainer:
                     "kerasft.optimizers.Schedule instead."
                 )
             return given
-        has_adapter = bool(step.backbone.lora or step.backbone.scheme)
+        has_adapter = bool(step.backbone.lora or step.backbone.needs_adapter)
         is_new = total_steps is not None and self._model.is_from_scratch
         rate: Any = defaults.learning_rate(has_adapter, step.objective.moves_gently, is_new)
         if total_steps is not None:
             steps = as_whole("total_steps", total_steps, 1)
             rate = Schedule(defaults.SCHEDULER, rate, steps, defaults.warmup_steps(steps))
-        return catalogue.build(defaults.OPTIMIZER, rate, 0.0, defaults.MAX_GRAD_NORM)
+        name = defaults.optimizer(step.backbone.trains_in_8bit)
+        return catalogue.build(name, rate, 0.0, defaults.MAX_GRAD_NORM)
+
+    def holding_narrow(self) -> contextlib.AbstractContextManager[None]:
+        """For a `fit`, unless much of that may be decoding."""
+        if self.metrics.of_replies or isinstance(self.step.objective, GRPO | Distillation):
+            return contextlib.nullcontext()
+        return narrowing.frozen_weights(self.step.backbone, self._model.origin.config)
 
     def fit(
         self,
@@ -150,6 +160,7 @@ class Trainer:
         run.watched = self.watched(data=held_out.as_parts(options.get("validation_data"))[0])
         loop.gather(model, run)
         self._see(*run.held_out())
+        loop.quantize_as_begun(model, run)
         self.bookmarks.steps(model.cursor)
         # The training data itself is not held out, and is scored whole.
         is_held_out = held_out.as_parts(options.get("validation_data"))[0] is not x
