@@ -103,6 +103,7 @@ bench-linear-attention: $(VENV)/parity.done
 bench-quantized: $(if $(DATA),$(VENV)/parity.done)
 	$(if $(DATA),,$(error Give prompts and completions, as in: make bench-quantized DATA=gsm8k_train.jsonl))
 	$(BIN)/python -m benchmarks.quantization --data "$(DATA)" $(ARGS)
+	$(BIN)/python -m benchmarks.training_in_8_bits --data "$(DATA)" $(ARGS)
 	$(BIN)/python -m benchmarks.loading
 	$(BIN)/python -m benchmarks.releases
 

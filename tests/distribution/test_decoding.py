@@ -8,7 +8,7 @@ import kerasft
 from kerasft.backbones.placement import backbone_class
 from kerasft.generation.decoding import Decoder
 from kerasft.generation.sampling import Sampling, Stops
-from kerasft.ops.quantization import SCHEMES
+from kerasft.ops.quantization import named
 from kerasft.planning import hardware
 from tests import collectives, shapes, tiny
 from tests.sampling import sampled
@@ -40,7 +40,9 @@ def outlined(config, distribution, quantize=None, adapter=None):
 
     def build():
         kind = backbone_class(config)
-        built.append(backbone := kind(config, "bfloat16", hardware.CPU, SCHEMES.get(quantize)))
+        built.append(
+            backbone := kind(config, "bfloat16", hardware.CPU, quantize and named(quantize))
+        )
         if adapter:
             backbone.enable_lora(64, **ADAPTERS[adapter])
 

@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from kerasft.optimizers.quantized_moments import MOMENTUM, VELOCITY, Blocks, rounding_threshold
+from kerasft.ops import rounding
+from kerasft.optimizers.quantized_moments import MOMENTUM, VELOCITY, Blocks
 from kerasft.optimizers.slots import Form
 
-THRESHOLDS = np.asarray(rounding_threshold(jnp.arange(1, 1001)))
+THRESHOLDS = np.asarray(rounding.threshold(jnp.arange(1, 1001)))
 LEVELS = {
     MOMENTUM: np.linspace(-1, 1, 255) ** 3 * abs(np.linspace(-1, 1, 255)),
     VELOCITY: np.linspace(0, 1, 256) ** 8,

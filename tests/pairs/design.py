@@ -11,6 +11,7 @@ _LORA = "--lora-r=2"
 OBJECTIVES = {"sft": "sft", "pretrain": "pretrain", "scratch": "pretrain --from-scratch"}
 OBJECTIVES |= {name: f"dpo --loss-type={name}" for name in ("dpo", "ipo", "orpo", "simpo", "kto")}
 QUANTIZATIONS = {"floats": "", "int8": "--load-in-8bit", "nf4": "--load-in-4bit"}
+QUANTIZATIONS["all_in_8bit"] = "--train-in-8bit"
 ADAPTERS = {
     "no_adapter": "",
     "lora": _LORA,
@@ -38,6 +39,7 @@ _REFUSALS = [
     (_MIXTURES, ["dora", "rslora"], "experts"),
     (["scratch"], ["int8", "nf4"], "Quantized weights cannot learn"),
     (["scratch"], [*ADAPTERS][1:], "random weights frozen"),
+    (["all_in_8bit"], [*ADAPTERS][1:], "trains all the weights"),
 ]
 REFUSED = {pair: why for *sides, why in _REFUSALS for pair in itertools.product(*sides)}
 

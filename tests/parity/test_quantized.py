@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 import kerasft
 from kerasft.families import FAMILIES
-from kerasft.ops.quantization import SCHEMES
+from kerasft.ops.quantization import NF4
 from tests import tiny
 from tests.parity import peers
 from tests.sampling import sampled
@@ -22,14 +22,14 @@ IDS = tiny.token_ids(2, 40)
 def test_nf4_is_that_of_bitsandbytes(seed):
     stored = np.random.default_rng(seed).standard_t(4, (96, 256)).astype(np.float32)
     packed, state = bnb.quantize_4bit(torch.tensor(stored), blocksize=64, quant_type="nf4")
-    codes, scales = jax.jit(SCHEMES["nf4"].encode)(stored.T)
+    codes, scales = jax.jit(NF4().encode)(stored.T)
     np.testing.assert_array_equal(codes.T, packed.reshape(96, -1))
     expected = bnb.dequantize_4bit(packed, state).numpy()
-    np.testing.assert_array_equal(SCHEMES["nf4"].decode(codes, scales, 256).T, expected)
+    np.testing.assert_array_equal(NF4().decode(codes, scales, 256).T, expected)
 
 
 def rounded_to_int8(peer):
-    """Every matrix in the blocks but the small ones, by the largest magnitude of each output."""
+    """Every matrix in the blocks but the small ones, by the largest magnitude of each 32 inputs."""
     small = r"(\.(gate|router|router\.proj|conv|conv1d|in_proj_(a|b|ba))|shared_expert_gate)$"
     for name, module in peer.named_modules():
         matrices = [
@@ -38,8 +38,9 @@ def rounded_to_int8(peer):
         if any(map(str.isdecimal, name.split("."))) and not re.search(small, name):
             for matrix in matrices:
                 inputs_first = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
-                largest = matrix.data.abs().amax(-2 if inputs_first else -1, True)
-                matrix.data = (matrix.data * (1 / largest) * 127).round() * largest / 127
+                for group in matrix.data.split(32, axis := -2 if inputs_first else -1):
+                    largest = group.abs().amax(axis, True)
+                    group.copy_((group * (1 / largest) * 127).round() * largest / 127)
     return peer
 
 

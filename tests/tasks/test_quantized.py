@@ -55,7 +55,7 @@ def test_codes_and_scales_are_sharded_and_learn_what_one_device_does(name, mesh,
         model.weights, (w for w in one.weights if "lora" not in w.key), strict=True
     ):
         np.testing.assert_array_equal(weight.numpy(), whole.numpy())
-        if weight.is_quantized:
+        if weight.quantization or weight.name == "scales":
             pieces = weight.value.size // weight.value.addressable_shards[0].data.size
             assert pieces >= (8 if weight.name == "kernel" else 4), weight.key
     assert losses(model) == pytest.approx(expected, abs=1e-5)
@@ -101,7 +101,7 @@ def test_quantizing_in_place_is_as_quantizing_on_loading(name, llama, tmp_path):
     np.testing.assert_array_equal(model(IDS), expected(IDS))
     assert model.origin == expected.origin
     model.trainable = True
-    assert not [weight for weight in model.trainable_weights if weight.is_quantized]
+    assert not [w for w in model.trainable_weights if w.name in ("kernel", "scales")]
     losses(model)
     model.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(
@@ -158,7 +158,7 @@ def test_a_quantized_run_notices_another_base_or_quantization(llama, tmp_path):
     model, data = small_run.new(base)
     model.quantize("int8")
     model.fit(data, callbacks=[Checkpoint(tmp_path / "run")], verbose=0)
-    with pytest.raises(kerasft.InputError, match="quantize was int8, and is now None"):
+    with pytest.raises(kerasft.InputError, match="quantize was int8-g32, and is now None"):
         small_run.train(base, Checkpoint(tmp_path / "run"))
     tensors = tiny.read_tensors(base)
     tiny.write_tensors(base, {k: v * (1 + ("1.mlp.up" in k)) for k, v in tensors.items()})
