@@ -58,12 +58,26 @@ def test_a_sharding_comes_back_from_a_variable_that_was_given_it():
 )
 def test_late_clipping_hands_each_update_its_gradient_and_a_factor(options, expected):
     class Recorder(private_keras.LateClipping, keras.optimizers.Optimizer):
+        _squared_norm = staticmethod(jnp.square)
+
         def update_step(self, clipped, variable, learning_rate):
             given.append(clipped)
 
     given, variables = [], [keras.Variable(0.0), keras.Variable(0.0)]
     Recorder(1.0, **options).apply([jnp.float32(3), jnp.float32(4)], variables)
     np.testing.assert_allclose(given, expected)
+
+
+def test_keras_leaves_the_decay_of_some_variables_to_the_optimizer():
+    class Partly(private_keras.OwnDecay, keras.optimizers.SGD):
+        def _decays_itself(self, variable):
+            return variable.name == "own"
+
+    variables = [keras.Variable(1.0, name=name) for name in ("own", "usual", "bias")]
+    (optimizer := Partly(1.0, weight_decay=0.25)).exclude_from_weight_decay(var_names=["bias"])
+    optimizer.apply([jnp.float32(0)] * 3, variables)
+    assert [float(variable.value) for variable in variables] == [1, 0.75, 1]
+    assert [*map(optimizer.decay_of, variables)] == [0.25, 0.25, 0]
 
 
 def test_a_variable_claims_a_shape_for_a_while():

@@ -8,7 +8,7 @@ from kerasft._internal.errors import InputError
 
 def of_switches(trained: str | None) -> tuple[str, str]:
     """What 8 and 4 bits mean. A release's own codes are not rounded again into as many bits."""
-    kind = (trained or "").partition("-")[0]
+    kind = "" if trained == TRAINABLE_INT8 else (trained or "").partition("-")[0]
     return (
         trained if trained and kind.endswith("8") else INT8,
         trained if trained and kind.endswith("4") else "nf4",
@@ -29,7 +29,7 @@ def chosen(
 ) -> str | None:
     """The stored name. Where nothing is asked for or turned off, it is as it was `trained`."""
     if quantize == "int8":
-        quantize = trained if trained and shown(trained) == "int8" else INT8
+        quantize = "int8" if trained == "int8" else INT8
     switches = dict(zip(of_switches(trained), (load_in_8bit, load_in_4bit), strict=True))
     asked = [name for name, on in switches.items() if on and name != quantize]
     if len(asked) + (quantize is not None) + bool(train_in_8bit) > 1:
@@ -38,4 +38,5 @@ def chosen(
         return TRAINABLE_INT8
     if quantize is not None:
         return None if quantize is False else quantize
-    return asked[0] if asked else None if switches.get(trained or "") is False else trained
+    is_off = (switches | {TRAINABLE_INT8: train_in_8bit}).get(trained or "") is False
+    return asked[0] if asked else None if is_off else trained

@@ -13,7 +13,7 @@ QUANTIZED_NEEDS_ADAPTER = (
 )
 ALL_TRAIN_IN_8BIT = (
     "This model trains all its weights in 8 bits, so it takes no adapter. For LoRA on a frozen "
-    "8-bit base, load the model or its export with --load-in-8bit (in Python, load_in_8bit=True)."
+    "8-bit base, load it with --load-in-8bit (in Python, load_in_8bit=True)."
 )
 
 

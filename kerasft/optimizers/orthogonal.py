@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding
 
-from kerasft.optimizers.slots import mesh_axes
+from kerasft.distribution.shardings import mesh_axes
 
 # Keller Jordan's quintic. Five rounds take all but the least singular values to about 0.7 to 1.2.
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315

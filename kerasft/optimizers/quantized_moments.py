@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from kerasft.optimizers.slots import Form, sharding_like
+from kerasft.distribution.shardings import sharding_like
+from kerasft.optimizers.slots import Form
 
 LEAST_BLOCK = 64
 

@@ -1,7 +1,6 @@
 """An optimizer's state for one weight, which is split over the devices as that weight is."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +10,7 @@ import keras
 from jax.sharding import NamedSharding
 
 from kerasft._internal import private_keras
+from kerasft.distribution.shardings import sharding_like
 
 
 @dataclass(frozen=True)
@@ -51,21 +51,6 @@ class Form:
         shape = list(self.shape)
         shape[dimension] = size
         return tuple(shape)
-
-
-def mesh_axes(sharding: NamedSharding, rank: int) -> list[tuple[str, ...]]:
-    """For each dimension, the mesh axes that split it."""
-    named = [tuple(jax.tree.leaves(names)) for names in sharding.spec]
-    return named + [()] * (rank - len(named))
-
-
-def sharding_like(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
-    """For an array that is shorter than the weight: each dimension is split as far as it goes."""
-    placed = mesh_axes(sharding, len(shape))
-    for dimension, size in enumerate(shape):
-        while size % math.prod(sharding.mesh.shape[name] for name in placed[dimension]):
-            placed[dimension] = placed[dimension][:-1]
-    return sharding.update(spec=jax.P(*(names or None for names in placed)))
 
 
 class Slot(keras.Variable):

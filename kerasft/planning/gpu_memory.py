@@ -40,6 +40,8 @@ def _block(
     width, tokens = work.spec.width, work.tokens(split, stack.layer_path)
     weights = sum(_in_use(work, split, hardware, tensor, size) for tensor in work.by_stack[stack])
     live = (7 * width + cost.live) * _UNFUSED / (3 if work.passes(split, stack) == 1 else 1)
+    # The tiles' inputs and outputs are copies.
+    live += 2 * width * (split.mlp_tiles > 1)
     # Unlike blocks share a turn, which takes out what they all have kept.
     own = [work.spec.windows[number] for number in stack.numbers if work.spec.windows]
     windows = [window if window and window < split.length else None for window in own]
@@ -56,8 +58,8 @@ def _in_use(work: Workload, split: Split, hardware: Hardware, tensor: Tensor, si
     if tensor.path.experts:
         # All the experts are held, and their gradients are summed in float32.
         return values * (min(tensor.itemsize, size) + (4 + size) * work.learns(tensor))
-    # Unless they must be gathered, about half of a block's are at hand at a time.
-    held = 1 if split.mesh.shards("stored_embed") > 1 else 0.5
+    # Unless they are gathered, or serve many tiles, about half of a block's are at hand at a time.
+    held = 1 if split.mesh.shards("stored_embed") > 1 or split.mlp_tiles > 1 else 0.5
     return values * size * (held + work.learns(tensor))
 
 
@@ -73,5 +75,5 @@ def _loss(work: Workload, split: Split, hardware: Hardware, size: int) -> float:
     per_entry += 4 * (work.learns(head) or (work.adapts_head and not work.forward_only))
     tokens = split.tokens * split.pooled
     per_token = 2 * size + 4 * (not work.forward_only)
-    logits = (4 + size) * min(hardware.loss_chunk, tokens) * entries
+    logits = (4 + size) * min(split.loss_chunk(hardware), tokens) * entries
     return work.spec.width * (entries * per_entry + tokens * per_token) + logits

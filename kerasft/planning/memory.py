@@ -57,7 +57,9 @@ def estimate(work: Workload, split: Split, hardware: Hardware) -> Memory:
     held, running = towers.activations(work, split, hardware)
     activations = held + max(activations, running)
     for other in work.frozen_models:
-        chunk = min(hardware.loss_chunk, split.tokens) * work.spec.vocabulary_size / mesh.tensor
+        chunk = (
+            min(split.loss_chunk(hardware), split.tokens) * work.spec.vocabulary_size / mesh.tensor
+        )
         activations += estimate(other, split, hardware).activations + _COMPARED_LOGITS * 4 * chunk
     if work.generated:  # The cache is gone before the gradients are made.
         activations = max(activations, replies_at_once(work, mesh, hardware)[1] - gradients)
@@ -85,7 +87,7 @@ def _at_rest(work: Workload, mesh: MeshShape) -> tuple[int, int]:
 
 def _gradients(work: Workload, split: Split) -> int:
     """The blocks' matrices are summed in place. Others hold a micro-batch's beside their sum."""
-    in_place = {t.key for t in work.blocks if t.role is Role.KERNEL}
+    in_place = {t.key for t in work.blocks if t.role is Role.KERNEL or "rank" in t.axes}
     total = 0.0
     for tensor in filter(work.learns, work.tensors):
         copies = 1 if tensor.is_quantized or tensor.key in in_place else min(split.micro_batches, 2)
@@ -128,5 +130,5 @@ def _loss(work: Workload, split: Split, hardware: Hardware, itemsize: int) -> fl
     per_entry += 4 * has_gradient * (1 + (split.mesh.size() > 1))
     tokens = split.tokens * split.pooled
     per_token = 2 * itemsize + 4 * (not work.forward_only)
-    logits = 2 * 4 * min(hardware.loss_chunk, tokens) * entries
+    logits = 2 * 4 * min(split.loss_chunk(hardware), tokens) * entries
     return spec.width * (entries * per_entry + tokens * per_token) + logits

@@ -285,6 +285,11 @@ class Split:
         """One device's part of a micro-batch."""
         return self.rows * self.length // self.mesh.sequence
 
+    def loss_chunk(self, hardware: Hardware) -> int:
+        """The tokens whose logits are held at once. Where MLPs take tiles, so does the head."""
+        tile = 8 * math.ceil(self.tokens / self.mlp_tiles / 8)
+        return min(hardware.loss_chunk, tile) if self.mlp_tiles > 1 else hardware.loss_chunk
+
     @property
     def pooled(self) -> int:
         """How many devices' tokens the loss takes together."""

@@ -81,11 +81,11 @@ def for_training(asked: Settings, preset: Preset) -> Settings:
         name == n or (False if n == trained and not name else None)
         for n in quantizing.of_switches(trained)
     )
-    if trains := name == defaults.TRAINABLE_INT8:
-        if asked.lora_r or asked.load_in_8bit or preset.adapter_config:
-            raise InputError(ALL_TRAIN_IN_8BIT if trained == name else _HAS_ADAPTER)
-        on_8 = None
-    asked = replace(asked, load_in_8bit=on_8, load_in_4bit=on_4, train_in_8bit=trains or None)
+    trains = name == defaults.TRAINABLE_INT8
+    if trains and (asked.lora_r or preset.adapter_config):
+        raise InputError(ALL_TRAIN_IN_8BIT if trained == name else _HAS_ADAPTER)
+    in_8bit = trains or (False if trained == defaults.TRAINABLE_INT8 and not name else None)
+    asked = replace(asked, load_in_8bit=on_8, load_in_4bit=on_4, train_in_8bit=in_8bit)
     asked = replace(asked, optimizer=defaults.optimizer(trains, asked.optimizer))
     asked = replace(
         asked,

@@ -3,15 +3,19 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from kerasft._internal.defaults import TRAINABLE_INT8
 from kerasft._internal.errors import InputError
 from kerasft._internal.notices import notify
 from kerasft.backbones import adapters
 from kerasft.backbones.backbone import Backbone
+from kerasft.distribution.shardings import sharding_like
 from kerasft.families import classifying
 from kerasft.formats import bases, checkpoints, classifiers, dealing, naming, peft
 from kerasft.formats.naming import Named
@@ -21,7 +25,7 @@ from kerasft.formats.source import ModelSource
 from kerasft.formats.tensor_files import Stored
 from kerasft.modeling.paths import TOWER, Role
 from kerasft.modeling.weights import Checksum, Weight, checksums
-from kerasft.ops.quantization import Int8ByOutput
+from kerasft.ops import quantization
 from kerasft.saving import adapter_loading, towers
 from kerasft.saving.origin import Origin, by_full_name, checksums_of
 
@@ -96,6 +100,14 @@ def _load_saved(path: epath.Path, backbone: Backbone, base: ModelSource) -> Orig
         weight.trainable = weight.key in saved["trainable"]
         if (name := f"weights/{weight.key}") not in record["tensors"]:
             from_source += [] if weight.role is Role.SCALES else [weight]
+        elif was == TRAINABLE_INT8 != now and weight.role is Role.SCALES:
+            continue
+        elif was == TRAINABLE_INT8 != now and record["tensors"][name]["dtype"] == "int8":
+            floats = _trained_in_8_bits(weight, path, record)
+            if weight.quantization:
+                weight.encode(floats.__getitem__)
+            else:
+                weight.become(floats)
         elif was not in (None, now) and (weight.is_quantizable or weight.quantization):
             raise InputError(f"{path} holds {weight.key} only in {was}. Load it as it was trained.")
         elif weight.quantization and not was:
@@ -112,6 +124,23 @@ def _load_saved(path: epath.Path, backbone: Backbone, base: ModelSource) -> Orig
         towers.fill(backbone, origin, of_tower)
     notify(f"Loaded the checkpoint of step {record['step']:,}, {path}.")
     return origin
+
+
+def _trained_in_8_bits(weight: Weight, path: epath.Path, record: checkpoints.Record) -> jax.Array:
+    """The floats that a checkpoint's codes stand for."""
+    from kerasft.formats import checkpoint_tensors  # Orbax is slow to import.
+
+    def read(name: str) -> jax.Array:
+        key = f"weights/{(weight.layer_path / name).key}"
+        sharding = sharding_like(weight.full_sharding, record["tensors"][key]["shape"])
+        return cast(jax.Array, checkpoint_tensors.read(path, record, key, sharding))
+
+    decode = jax.jit(
+        quantization.named(TRAINABLE_INT8).decode,
+        static_argnums=2,
+        out_shardings=weight.full_sharding,
+    )
+    return cast(jax.Array, decode(read(weight.name), read("scales"), weight.full_shape[-2]))
 
 
 def _load_again(
@@ -144,7 +173,7 @@ def quantize_by_output(backbone: Backbone, origin: Origin) -> None:
     """Reads an int8 base again, with a scale for each output. A checkpoint has what changed."""
     kernels = [weight for weight in backbone.base_weights() if weight.quantization]
     changed = {weight.key for weight in origin.not_in_source(kernels)}
-    backbone.scheme = scheme = Int8ByOutput()
+    backbone.scheme = scheme = quantization.Int8ByOutput()
     for kernel in kernels:
         assert kernel.quantization
         scales = kernel.quantization.scales

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kerasft.distribution.shardings import sharding_like
 from kerasft.modeling.weights import Weight
 from kerasft.ops import rounding
 from kerasft.optimizers.quantized_gradients import QuantizedGradient, Rounded
 from kerasft.optimizers.quantized_moments import Blocks
-from kerasft.optimizers.slots import Form, sharding_like
+from kerasft.optimizers.slots import Form
 from kerasft.training.means import per_count
 
 

@@ -122,8 +122,9 @@ class Step:
     def _is_summed_in_place(self, weight: Weight, split: Split) -> bool:
         """The blocks' matrices are most of a model, and only the scan over them reads them."""
         stacks = {stack.name for stack in self.backbone.stacks()}
-        is_matrix = weight.role is Role.KERNEL and weight.key.partition("/")[0] in stacks
-        return bool(weight.quantization) or (is_matrix and split.micro_batches > 1)
+        is_matrix = weight.role is Role.KERNEL or "rank" in weight.axes
+        is_scanned = is_matrix and weight.key.partition("/")[0] in stacks
+        return bool(weight.quantization) or (is_scanned and split.micro_batches > 1)
 
     def _overview(self, values: Values, batch: Batch, split: Split) -> Sums:
         return self.objective.overview(batch, functools.partial(self.forward, values, batch, split))
@@ -194,7 +195,7 @@ class Step:
             is_ours = type(objective).sums.__module__.startswith("kerasft.")
             bounds = batch.bounds if is_ours and not objective.trains_prompts else None
             most = (bounds and bounds.targets) or split.length
-        return LossLayout(hardware.loss_chunk, split.spread_head, most)
+        return LossLayout(split.loss_chunk(hardware), split.spread_head, most)
 
     def _add_up(self, work: Callable[[Batch], T], batch: Batch, split: Split) -> T:
         """Sums `work` over micro-batches, which each take some of every device's rows."""

@@ -6,6 +6,7 @@ import pytest
 
 import kerasft
 from kerasft.backbones.placement import backbone_class
+from kerasft.formats.quantizing import chosen
 from kerasft.generation.decoding import Decoder
 from kerasft.generation.sampling import Sampling, Stops
 from kerasft.ops.quantization import named
@@ -41,7 +42,9 @@ def outlined(config, distribution, quantize=None, adapter=None):
     def build():
         kind = backbone_class(config)
         built.append(
-            backbone := kind(config, "bfloat16", hardware.CPU, quantize and named(quantize))
+            backbone := kind(
+                config, "bfloat16", hardware.CPU, quantize and named(chosen(None, quantize))
+            )
         )
         if adapter:
             backbone.enable_lora(64, **ADAPTERS[adapter])

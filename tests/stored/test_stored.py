@@ -18,8 +18,8 @@ from tests.small_run import learned
 from tests.stored import write
 
 
-def each_version(kind):
-    names = [f"{kind}-{version}" for version in range(1, write.VERSIONS[kind] + 1)]
+def each_version(*kinds):
+    names = [f"{kind}-{n + 1}" for kind in kinds for n in range(write.VERSIONS[kind])]
     return pytest.mark.parametrize("stored", names, indirect=True)
 
 
@@ -30,8 +30,8 @@ def stored(request, tmp_path, monkeypatch):
     return shutil.copytree(write.HERE / request.param, tmp_path / "run")
 
 
-def expected(folder, name="loss"):
-    return pytest.approx(json.loads((folder / "expected.json").read_text())[name], abs=1e-4)
+def expected(folder, name="loss", within=1e-4):
+    return pytest.approx(json.loads((folder / "expected.json").read_text())[name], abs=within)
 
 
 @each_version("run")
@@ -42,6 +42,22 @@ def test_a_stored_run_opens_and_resumes(stored, caplog):
     assert main([*write.WORDS, "--output-dir=run"]) == 0
     assert "Resuming after step 1" in caplog.text
     assert learned(stored)[-1]["val_loss"] == expected(stored, "val_loss")
+
+
+@pytest.mark.slow
+@each_version("int8", "all_in_8bit")
+def test_a_stored_run_in_8_bits_goes_on_with_its_own_scales(stored, caplog, request):
+    settings, kind = stored / "run.yaml", request.node.callspec.id.partition("-")[0]
+    settings.write_text(settings.read_text().replace("FOLDER", str(stored.parent)))
+    assert main([*write.RUNS[kind], "--output-dir=run"]) == 0
+    assert "Resuming after step 1" in caplog.text
+    # Another processor may round a few of the updates the other way.
+    wanted = expected(stored, "val_loss", 1e-4 if kind == "int8" else 2e-3)
+    assert learned(stored)[-1]["val_loss"] == wanted
+    adapter, checkpoint = map(
+        kerasft.CausalLM.from_preset, (stored / "model", stored / "checkpoints/3")
+    )
+    assert write.loss_of(adapter) == pytest.approx(write.loss_of(checkpoint), abs=1e-5)
 
 
 @each_version("keras")

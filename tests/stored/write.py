@@ -24,6 +24,9 @@ HERE = Path(__file__).resolve().parent
 # A run's fixture holds a checkpoint too, so it is numbered by the changes to both.
 VERSIONS = {
     "run": run_folder.FORMAT_VERSION + checkpoints.FORMAT_VERSION - 1,
+    # The first has a scale for each output, and the second for each 32 inputs.
+    "int8": 2,
+    "all_in_8bit": 1,
     "keras": keras_files.FORMAT_VERSION,
     "adapter": peft.QUANTIZATION_VERSION,
     "preset": original.FORMAT_VERSION,
@@ -35,6 +38,8 @@ VERSIONS = {
 }
 WORDS = ["sft", "--model=base", "--data=pairs.jsonl", "--lora-r=2", "--lora-target-modules=c_fc"]
 WORDS += ["--max-steps=3", "--eval-fraction=0.3", "--learning-rate=0.01", "--samples=1"]
+RUNS = {"run": WORDS, "int8": [*WORDS, "--load-in-8bit"]}
+RUNS["all_in_8bit"] = [*(word for word in WORDS if "lora" not in word), "--train-in-8bit"]
 _PAIRS = [{"prompt": "the cat", "chosen": " sat on a mat", "rejected": " ran"}]
 _NARROW = {"model_type": "llama", "vocab_size": tiny.VOCABULARY, "hidden_size": 8}
 _NARROW |= {"intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -68,8 +73,9 @@ def _narrow_model():
 
 
 def _run(target):
-    main([*WORDS, "--output-dir=run", "--time-limit=1s"])
-    main([*WORDS, "--output-dir=whole"])
+    words = RUNS[target.name.partition("-")[0]]
+    main([*words, "--output-dir=run", "--time-limit=0.001s"])
+    main([*words, "--output-dir=whole"])
     # The fixture names no real folder.
     settings, record = Path("run/run.yaml"), Path("run/checkpoints/1/record/record.json")
     settings.write_text(settings.read_text().replace(str(Path.cwd()), "FOLDER"))
@@ -174,7 +180,7 @@ def _scores(target):
 
 if __name__ == "__main__":
     for kind, write in {
-        "run": _run,
+        **dict.fromkeys(RUNS, _run),
         "keras": _keras,
         "adapter": _adapter,
         "preset": _preset,

@@ -10,6 +10,7 @@ import pytest
 import kerasft
 from kerasft.backbones import inputs
 from kerasft.callbacks import Checkpoint
+from kerasft.saving import loading
 from tests import small_run, tiny
 from tests.sampling import sampled
 
@@ -151,6 +152,24 @@ def test_a_checkpoint_of_floats_can_be_loaded_as_codes(lora, llama, tmp_path):
     model = small_run.train(llama, Checkpoint(tmp_path), epochs=1, lora=lora)
     model.quantize("int8")
     np.testing.assert_array_equal(load(tmp_path, quantize="int8")(IDS), model(IDS))
+
+
+@pytest.mark.slow
+def test_a_run_with_a_scale_for_each_output_resumes_with_those(llama, tmp_path):
+    def run(*callbacks, by_output):
+        model, data = small_run.new(llama)
+        model.quantize("int8")
+        if by_output:
+            loading.quantize_by_output(model.backbone, model.origin)
+        model.compile(keras.optimizers.AdamW(0.01))
+        model.fit(data, callbacks=callbacks, verbose=0)
+        return tiny.snapshot(model.weights)
+
+    with pytest.raises(RuntimeError, match="crashed"):
+        run(Checkpoint(tmp_path), small_run.At(2, small_run.crash), by_output=True)
+    found = run(Checkpoint(tmp_path), by_output=False)
+    np.testing.assert_equal(found, run(by_output=True))
+    assert found["blocks/mlp/down/scales"].shape == (2, 1, 48)
 
 
 def test_a_quantized_run_notices_another_base_or_quantization(llama, tmp_path):

@@ -42,9 +42,8 @@ def test_a_frozen_base_is_held_as_released_while_it_trains_an_adapter(tmp_path):
     results, held = [], []
 
     def look(model):
-        held.append(
-            [layer.kernel.dtype for layer in ((mlp := model.backbone.blocks.mlp).up, mlp.down)]
-        )
+        mlp = model.backbone.blocks.mlp
+        held.append([mlp.up.kernel.dtype, mlp.down.kernel.dtype])
 
     for declared in "bfloat16", "float32":
         model = load(released_in_bfloat16(tmp_path / declared, declared))

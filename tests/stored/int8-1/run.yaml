@@ -1,0 +1,99 @@
+model: FOLDER/base
+data: FOLDER/pairs.jsonl
+output_dir: FOLDER/run
+split: null
+data_weights: null
+eval_data: null
+eval_split: null
+eval_fraction: 0.3
+columns: null
+chat_template: null
+add_tokens: null
+max_length: 64
+packing: true
+share_prefixes: true
+shuffle: true
+skip_bad_rows: false
+epochs: null
+max_steps: 3
+max_tokens: null
+batch_size: 1
+gradient_accumulation_steps: 1
+seed: 0
+optimizer: adamw
+learning_rate: 0.01
+learning_rate_end: 0.0
+scheduler: cosine
+warmup_steps: 0
+weight_decay: 0.0
+max_grad_norm: 1.0
+router_aux_loss_coef: null
+neftune_noise_alpha: null
+loss_type: null
+beta: null
+label_smoothing: null
+simpo_gamma: null
+desirable_weight: null
+undesirable_weight: null
+from_scratch: null
+tokenizer: null
+lora_r: 2
+lora_alpha: 4
+lora_dropout: 0.0
+lora_target_modules:
+- c_fc
+use_rslora: null
+use_dora: null
+lora_modules_to_save: null
+trainable_token_indices: null
+load_in_8bit: true
+load_in_4bit: null
+dtype: float32
+gradient_checkpointing: null
+mesh: null
+check_memory: true
+save_steps: null
+save_minutes: null
+keep_checkpoints: 2
+checkpoint_dir: null
+time_limit: 1s
+push_to_hub: null
+hub_private: true
+hub_checkpoints: false
+eval_steps: null
+report_to: null
+samples: 1
+sample_steps: null
+profile_steps: null
+record:
+  format_version: 1
+  command: sft
+  model_revision: null
+  data_fingerprint: bf3bcd2f80ebd37a
+  steps: 3
+  plan:
+    fits: true
+    mesh:
+      data: 1
+      fsdp: 1
+      tensor: 1
+      sequence: 1
+    bytes_per_device: 748288
+    bytes:
+      weights: 146240
+      gradients: 1792
+      optimizer: 3584
+      activations: 596672
+    usable_bytes_per_device: 22746182860
+    devices: 1
+    dtype: float32
+    micro_batches: 1
+    micro_batch_size: 1
+    gradient_checkpointing: false
+    attention: blockwise
+  versions:
+    kerasft: 0.1.0
+    python: 3.11.7
+    keras: 3.16.0
+    jax: 0.10.2
+    tokenizers: 0.23.3

@@ -1,0 +1,135 @@
+model: FOLDER/base
+data: FOLDER/pairs.jsonl
+output_dir: FOLDER/run
+split: null
+streaming: null
+data_weights: null
+eval_data: null
+eval_split: null
+eval_fraction: 0.3
+columns: null
+encoding: null
+header: true
+chat_template: null
+image_processor: null
+add_tokens: null
+max_length: null
+packing: true
+share_prefixes: true
+shuffle: true
+skip_bad_rows: false
+epochs: null
+max_steps: 3
+max_tokens: null
+batch_size: 1
+gradient_accumulation_steps: 1
+seed: 0
+optimizer: adamw
+learning_rate: 0.01
+learning_rate_end: 0.0
+scheduler: cosine
+warmup_steps: 0
+weight_decay: 0.0
+max_grad_norm: 1.0
+router_aux_loss_coef: null
+neftune_noise_alpha: null
+loss_type: null
+beta: null
+label_smoothing: null
+simpo_gamma: null
+desirable_weight: null
+undesirable_weight: null
+reward: null
+reward_weights: null
+num_generations: null
+max_completion_length: null
+temperature: null
+scale_rewards: null
+num_iterations: null
+epsilon: null
+epsilon_high: null
+importance_sampling_level: null
+mask_truncated_completions: null
+tools: null
+chat_template_kwargs: null
+teacher: null
+on_policy_fraction: null
+class_names: null
+problem_type: null
+center_rewards_coefficient: null
+from_scratch: null
+base_model: null
+tokenizer: null
+lora_r: 2
+lora_alpha: 4
+lora_dropout: 0.0
+lora_target_modules:
+- c_fc
+use_rslora: null
+use_dora: null
+lora_modules_to_save: null
+trainable_token_indices: null
+load_in_8bit: true
+load_in_4bit: null
+train_in_8bit: null
+frozen_blocks: null
+dtype: float32
+gradient_checkpointing: null
+mesh: null
+check_memory: true
+save_steps: null
+save_minutes: null
+keep_checkpoints: 2
+checkpoint_dir: null
+time_limit: 0.001s
+push_to_hub: null
+hub_private: true
+hub_checkpoints: false
+eval_steps: null
+metric: null
+metric_for_best_model: null
+early_stopping_patience: null
+report_to: null
+samples: 1
+sample_steps: null
+profile_steps: null
+record:
+  format_version: 1
+  command: sft
+  model_revision: null
+  data_fingerprint: bf3bcd2f80ebd37a
+  steps: 3
+  chosen:
+    batch_size: 1
+    warmup_steps: 0
+    lora_alpha: 4
+    dtype: float32
+  plan:
+    fits: true
+    mesh:
+      data: 1
+      fsdp: 1
+      tensor: 1
+      sequence: 1
+    bytes_per_device: 750720
+    bytes:
+      weights: 148672
+      gradients: 1792
+      optimizer: 3584
+      activations: 596672
+    usable_bytes_per_device: 22746182860
+    host_bytes_to_save: 5376
+    devices: 1
+    dtype: float32
+    micro_batches: 1
+    micro_batch_size: 1
+    gradient_checkpointing: false
+    mlp_tiles: 1
+    offloaded_bytes_per_device: 0
+    attention: blockwise
+  versions:
+    kerasft: 0.1.0
+    python: 3.11.7
+    keras: 3.16.0
+    jax: 0.10.2
+    tokenizers: 0.23.3
