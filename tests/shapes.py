@@ -2,12 +2,13 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from kerasft.formats.preset import Preset
 from kerasft.planning import search
 from kerasft.recipes import plan as planning
-from kerasft.recipes.choosing import read_settings
+from kerasft.recipes.choosing import command_for, read_settings
 
 
 def _llama(vocabulary: int, width: int, mlp: int, depth: int, heads: int, kv_heads: int) -> dict:
@@ -76,6 +77,7 @@ CONFIGS = {
 def planned(model, hardware, length, encoder_length=0, steps=1, **flags):
     """The settings, the preset and the plan, as `kerasft.recipes.compiling` takes them."""
     settings = read_settings(flags)
+    settings = replace(settings, command=command_for(settings, None))
     with tempfile.TemporaryDirectory() as folder:
         config = CONFIGS[model] if isinstance(model, str) else model
         Path(folder, "config.json").write_text(json.dumps(config))

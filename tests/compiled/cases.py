@@ -34,6 +34,7 @@ class Case(NamedTuple):
 
 LORA = {"lora_r": 16}
 INT8, NF4 = LORA | {"load_in_8bit": True}, LORA | {"load_in_4bit": True}
+ALL_IN_8BIT = {"train_in_8bit": True, "optimizer": "adamw_8bit"}
 RECOMPUTE = {"gradient_checkpointing": True}
 IN_CI = [
     Case("Llama-3-8B", "h100", 1, 2, 4096, LORA),
@@ -47,12 +48,19 @@ CASES = [
     Case("Llama-3-8B", "h100", 1, 2, 2048, NF4 | RECOMPUTE),
     Case("Llama-3-8B", "h100", 1, 1, 65536, LORA),
     Case("Llama-3-8B", "h100", 1, 1, 262144, LORA),
-    Case("Llama-3-8B", "h100", 1, 2, 4096, {"train_in_8bit": True, "steps": 2}),
-    Case("Gemma-7B", "a100-40gb", 4, 4, 4096, {"train_in_8bit": True}),
+    Case("Llama-3-8B", "h100", 1, 2, 4096, ALL_IN_8BIT | {"steps": 2}),
+    Case("Gemma-7B", "a100-40gb", 4, 4, 4096, ALL_IN_8BIT),
     Case("Llama-3-8B", "h100", 8, 1, 131072, LORA | {"mesh": "sequence=8"}),
     Case("Llama-3-8B", "h100", 8, 16, 4096, {"mesh": "fsdp=8"}),
     Case("Llama-3-8B", "h100", 8, 8, 4096, {"mesh": "fsdp=2,tensor=4", "steps": 4}),
-    Case("Llama-3-8B", "h100", 4, 8, 4096, LORA | {"mesh": "data=4", "loss_type": "dpo"}),
+    Case(
+        "Llama-3-8B",
+        "h100",
+        4,
+        8,
+        4096,
+        LORA | {"mesh": "data=4", "loss_type": "dpo"},
+    ),
     Case("Llama-3-70B", "h100", 8, 8, 2048, LORA | {"mesh": "fsdp=8"}),
     Case("Llama-3.2-1B", "h100", 1, 8, 2048),
     Case("Llama-3.2-1B", "h100", 1, 4, 2048, {"optimizer": "adamw_8bit", "steps": 2}),
@@ -85,7 +93,14 @@ CASES = [
     Case("Llama-3.2-1B", "a100-40gb", 1, 4, 2048, LORA | {"dtype": "float32"}),
     Case("Llama-3.2-1B", "h100", 1, 1, 131072, LORA),
     Case("Qwen3-4B", "h100", 4, 4, 16384),
-    Case("Mistral-7B", "l40s", 4, 8, 2048, INT8 | {"mesh": "fsdp=4", "loss_type": "kto"}),
+    Case(
+        "Mistral-7B",
+        "l40s",
+        4,
+        8,
+        2048,
+        INT8 | {"mesh": "fsdp=4", "loss_type": "kto"},
+    ),
     Case("Phi-3-mini", "t4", 1, 2, 4096, NF4),
     Case("Qwen3.5-9B", "h100", 1, 2, 4096, LORA),
     Case("Qwen3.5-0.8B", "h100", 1, 1, 32768, RECOMPUTE),
