@@ -10,7 +10,7 @@ from kerasft.planning.hardware import Hardware
 from kerasft.planning.workload import Split, Tensor, Workload
 
 # Reading a weight from memory takes about as long as multiplying it with this many tokens.
-_TOKENS_PER_READ = {"cpu": 64, "gpu": 256, "tpu": 256}
+_TOKENS_PER_READ = {"cpu": 32, "gpu": 256, "tpu": 256}
 # An accelerator multiplies true float32 about this many times slower than half precision.
 _FLOAT32_COST = 6
 # Along `tensor` and `sequence`, devices wait for each other's results within every block.

@@ -76,7 +76,7 @@ def _pick(seconds: _Seconds, least: int, price: float) -> tuple[list[int], float
     chosen, expected = list[int](), math.inf
     for length in (length for length in seconds if length >= least):
         # A longer row takes more memory, so it must gain something too.
-        if seconds[length].mean() < expected * 0.99:
+        if seconds[length].mean() < expected * _WORTHWHILE:
             chosen, expected = [length], seconds[length].mean()
     while 0 < len(chosen) < _MOST_SHAPES:
         so_far = np.min([seconds[length] for length in chosen], axis=0)
@@ -127,7 +127,9 @@ def _lengths(plain: search.Plan, backbone: Backbone, *least: int) -> list[int]:
     spaced = np.geomspace(least, max(most, *least), _LENGTHS).ravel()
     lengths = {unit * math.ceil(round(length) / unit) for length in spaced}
     if is_cpu:
-        return sorted(lengths)
+        # Attention's tiles are equal, and fill the processor's vectors only if they are whole.
+        tile = plain.hardware.attention_tile
+        return sorted({n + -n % tile * (n > 4 * tile) for n in lengths})
     # The kernel pads each device's stretch to whole tiles, which examples may as well fill.
     ring = mesh.size(mesh.ring(backbone.spec.kv_heads))
     return sorted({ring * backbone.kernel.padded_length(math.ceil(n / ring)) for n in lengths})
