@@ -46,7 +46,7 @@ def remedies(work: Workload, hardware: Hardware) -> list[Remedy]:
             if remedy := next((each for each in tried if each.plan.fits), None):
                 found.append(remedy)
                 needless.append(set(chosen))
-    return found[:5] + list(itertools.islice(_more_devices(work, hardware), 1))
+    return found[:6] + list(itertools.islice(_more_devices(work, hardware), 1))
 
 
 def _changed(work: Workload, changes: Sequence[Change]) -> Workload:

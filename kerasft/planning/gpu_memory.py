@@ -24,7 +24,7 @@ def activations(
     # A type that the device lacks is widened for each product.
     size = work.itemsize if work.compute_dtype in (hardware.half, "float16") else 4
     blocks = (_block(work, split, hardware, *each, size) for each in costs.items())
-    # The loss comes before the blocks' gradients, and takes some of their room, unless a sum has it.
+    # The loss comes before the blocks' gradients, and takes some of their room, if that is free.
     is_summed = split.micro_batches > 1 or any(t.trains and t.is_quantized for t in work.tensors)
     loss = _loss(work, split, hardware, size) - sum(learning) / 2 * (not is_summed)
     peak = max(*blocks, loss)

@@ -68,7 +68,7 @@ def choose(planner: Planner, data: Dataset, training: bool) -> Trees | None:
 
 
 def _pick(seconds: _Seconds, least: int, price: float) -> tuple[list[int], float]:
-    """A length that holds any example, and others that save a step `price` seconds or more.
+    """A length that holds any example, and shorter ones that save a step `price` seconds or more.
 
     Returns:
         The lengths in order, and a step's expected seconds.
@@ -80,7 +80,8 @@ def _pick(seconds: _Seconds, least: int, price: float) -> tuple[list[int], float
             chosen, expected = [length], seconds[length].mean()
     while 0 < len(chosen) < _MOST_SHAPES:
         so_far = np.min([seconds[length] for length in chosen], axis=0)
-        mean, length = min((np.minimum(so_far, each).mean(), n) for n, each in seconds.items())
+        shorter = (length for length in seconds if length <= chosen[0])
+        mean, length = min((np.minimum(so_far, seconds[n]).mean(), n) for n in shorter)
         if mean > min(expected * _WORTHWHILE, expected - price):
             break
         chosen, expected = [*chosen, length], mean

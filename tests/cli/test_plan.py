@@ -24,7 +24,8 @@ def test_full_adamw_on_8b_does_not_fit_a_v3_8_and_what_is_advised_does(plan):
     state = sum(found["bytes"][part] for part in ("weights", "gradients", "optimizer"))
     assert state >= 8_030_261_248 * 16 / 8 > found["usable_bytes_per_device"]
     assert not found["fits"]
-    offers = "--optimizer adamw_8bit", "--lora-r 16", "--load-in-8bit", "a tpu-v3-16"
+    offers = ["--optimizer adamw_8bit", "--train-in-8bit", "--lora-r 16", "--load-in-8bit"]
+    offers.append("a tpu-v3-16")
     assert [each["changes"] for each in found["would_fit"]] == [[offer] for offer in offers]
     assert re.search(r"It does not fit.*\n  --optimizer adamw_8bit \(", plan(flags).out)
     for change in "--lora-r 16", "--hardware tpu-v3-16":

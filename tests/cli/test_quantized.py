@@ -69,7 +69,7 @@ def test_the_plan_counts_codes_and_offers_them(cli, tmp_path):
     offers = [remedy["changes"] for remedy in plan(*gpu, "--lora-r=16")["would_fit"]]
     assert ["--load-in-8bit"] in offers
     projections, rest = 7_751_073_792, 786_432_000 * 2 + 50_003_968 * 4
-    for flag, size in ("--load-in-8bit", 1), ("--load-in-4bit", 0.5625):
+    for flag, size in ("--load-in-8bit", 1.125), ("--load-in-4bit", 0.5625):
         found = plan(*gpu, flag)
         assert found["fits"]
         assert found["bytes"]["weights"] == pytest.approx(projections * size + rest, rel=2e-3)

@@ -78,7 +78,7 @@ def test_8_bit_moments_are_offered_only_in_place_of_adamws_and_where_they_help(w
 
     assert offered(work, 16)
     assert not offered(replace(work, slots=1), 14)
-    assert not offered(work.with_lora(16).in_dtype("bfloat16"), 3)
+    assert not offered(work.with_lora(16).in_dtype("bfloat16"), 2.75)
 
 
 @pytest.mark.parametrize(

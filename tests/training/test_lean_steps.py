@@ -44,12 +44,19 @@ def test_a_frozen_base_is_held_as_released_while_it_trains_an_adapter(tmp_path):
     def look(model):
         mlp = model.backbone.blocks.mlp
         held.append([mlp.up.kernel.dtype, mlp.down.kernel.dtype])
+        model.save(tmp_path / "during.keras")
+        model.export_to_transformers(tmp_path / f"during-{len(held)}")
 
     for declared in "bfloat16", "float32":
         model = load(released_in_bfloat16(tmp_path / declared, declared))
         model.enable_lora(2)
-        results.append(learned(model, small_run.At(1, look)))
+        results.append(learned(model, small_run.At(2, look)))
         assert {weight.dtype for weight in model.weights} == {"float32"}
+        saved = keras.saving.load_model(tmp_path / "during.keras")
+        np.testing.assert_equal(tiny.snapshot(saved.weights), results[-1][1])
+        np.testing.assert_allclose(
+            load(tmp_path / f"during-{len(held)}")(IDS), model(IDS), atol=1e-5
+        )
     assert held == [["float32", "bfloat16"], ["float32", "float32"]]
     assert_close(*results)
 
