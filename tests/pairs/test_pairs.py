@@ -93,9 +93,11 @@ def test_features_together_learn_what_one_unbroken_device_does(row, models, tmp_
     found, expected = learned(tmp_path / "two"), learned(tmp_path / "one")
     assert [line["step"] for line in found] == [1, 2, 3]
     assert min(line["grad_norm"] for line in found) > 0
+    # In 8 bits, other micro-batches round their gradients by other chances.
+    within = 1e-2 if "all_in_8bit" in row else 2e-4
     for name in "loss", "grad_norm":
         values, wanted = ([line[name] for line in log] for log in (found, expected))
-        assert values == pytest.approx(wanted, rel=2e-4), name
+        assert values == pytest.approx(wanted, rel=within), name
     if objective in FIRST_LOSSES:
         assert found[0]["loss"] == pytest.approx(FIRST_LOSSES[objective], rel=1e-4)
     assert main(["export", f"--model={tmp_path / 'two'}", f"--output-dir={tmp_path / 'out'}"]) == 0

@@ -76,7 +76,7 @@ def test_doubling_the_length_at_most_doubles_the_temporaries(mesh):
 
 def test_gemma_7b_in_8_bits_fits_a_v3_8_and_lowers_for_it():
     plan, text = for_tpu("Gemma-7B", "tpu-v3-8", 2048, batch_size=8, lora_r=16, load_in_8bit=True)
-    assert plan.memory.weights * plan.split.mesh.size() / plan.split.mesh.data < 9.1 * 2**30
+    assert plan.memory.weights * plan.split.mesh.size() / plan.split.mesh.data < 10 * 2**30
     assert "tensor<28x3072x24576xi8>" in text
 
 

@@ -166,7 +166,7 @@ def test_a_run_with_a_scale_for_each_output_resumes_with_those(llama, tmp_path):
         return tiny.snapshot(model.weights)
 
     with pytest.raises(RuntimeError, match="crashed"):
-        run(Checkpoint(tmp_path), small_run.At(2, small_run.crash), by_output=True)
+        run(Checkpoint(tmp_path, every_steps=1), small_run.At(3, small_run.crash), by_output=True)
     found = run(Checkpoint(tmp_path), by_output=False)
     np.testing.assert_equal(found, run(by_output=True))
     assert found["blocks/mlp/down/scales"].shape == (2, 1, 48)

@@ -86,15 +86,16 @@ def test_a_mesh_learns_what_one_device_does(mesh, tmp_path):
 
 
 @slow
-def test_a_broken_run_resumes_bit_for_bit_and_opens_as_it_was_trained(gpt2, tmp_path):
+def test_a_broken_run_resumes_bit_for_bit_and_opens_as_it_was_trained(gpt2, tmp_path, caplog):
     def run(*callbacks):
         trained(model := load(gpt2, train_in_8bit=True), epochs=3, callbacks=callbacks)
         return model
 
     unbroken = run()
     with pytest.raises(RuntimeError, match="crashed"):
-        run(Checkpoint(tmp_path / "run"), small_run.At(3, small_run.crash))
+        run(Checkpoint(tmp_path / "run", every_steps=1), small_run.At(4, small_run.crash))
     resumed = run(Checkpoint(tmp_path / "run"))
+    assert "Resuming after step 3" in caplog.text
     resumed.save(tmp_path / "model.keras")
     for found in resumed, load(tmp_path / "run"), keras.saving.load_model(tmp_path / "model.keras"):
         np.testing.assert_equal(tiny.snapshot(found.weights), tiny.snapshot(unbroken.weights))
