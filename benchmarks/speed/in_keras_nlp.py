@@ -25,7 +25,7 @@ def _rows(job: dict[str, Any], tokenizer: Tokenizer) -> tuple[dict[str, Any], An
     data = kerasft.load_dataset(rows, tokenizer, batch_size=1, packing=False)
     names = "token_ids", "padding_mask", "target_ids", "target_weights"
     ids, mask, targets, weights = (
-        np.stack([np.ravel(batch[name])[: data.longest_example] for batch in data])
+        np.stack([np.ravel(getattr(batch, name))[: data.longest_example] for batch in data])
         for name in names
     )
     return {"token_ids": ids, "padding_mask": mask}, targets, weights

@@ -13,16 +13,16 @@ from benchmarks.speed.results import BATCH_SIZES, Result
 
 # A title for each row, the least ratio of speeds that is wanted, and the most of memory.
 _GOALS: dict[str, list[tuple[str, float, float | None]]] = {
-    "lora": [("LoRA, GSM8K", 1.3, 0.45)],
-    "full": [("All weights, GSM8K", 1.15, 0.8)],
-    "system": [("LoRA, a shared system prompt", 3, None)],
-    "dpo": [("DPO with LoRA, OASST", 1.5, None)],
+    "lora": [("LoRA, GSM8K", 1.8, 0.5)],
+    "full": [("All weights, GSM8K", 1.6, 0.8)],
+    "system": [("LoRA, a shared system prompt", 5, 0.5)],
+    "dpo": [("DPO with LoRA, OASST", 2, 0.4)],
     "grpo": [("GRPO with LoRA, completions", 3, None)],
     "decoding": [
         *((f"Greedy decoding, batch {size}", 2, None) for size in BATCH_SIZES),
         ("Greedy decoding, uneven replies", 3, None),
     ],
-    "start": [("Start to the first step's end", 1, None)],
+    "start": [("Start to the first step's end", 1.5, None)],
 }
 
 
