@@ -14,7 +14,7 @@ from kerasft.planning.workload import Split, Tensor, Workload
 # Expected times this close are a tie, which the smaller memory wins.
 _TIE = 1.03
 # A CPU multiplies at full rate with this many tokens; more only take memory.
-_CPU_TOKENS = 1024
+CPU_TOKENS = 1024
 # The tokens that an MLP may take at a time.
 _MLP_TILES = (4096, 512)
 # Beyond a host's devices, the links are too slow for the tensor axis.
@@ -79,7 +79,7 @@ def most_tokens(work: Workload, mesh: MeshShape, hardware: Hardware) -> int:
     length = work.padded_length(mesh)
     asked = math.ceil(work.batch_size / mesh.shards("rows")) * length
     if hardware.platform == "cpu":
-        own = _CPU_TOKENS * mesh.sequence * length // max(length, work.encoder_length)
+        own = CPU_TOKENS * mesh.sequence * length // max(length, work.encoder_length)
         return min(asked, max(own, length))
     return asked
 

@@ -125,6 +125,8 @@ def _lengths(plain: search.Plan, backbone: Backbone, *least: int) -> list[int]:
     """From each of `least` to the tokens that a device may take at a time."""
     mesh, is_cpu = plain.split.mesh, plain.hardware.platform == "cpu"
     most, unit = search.most_tokens(plain.work, mesh, plain.hardware), 32 if is_cpu else 128
+    if is_cpu:  # Past these, a row takes more memory and is no faster.
+        most = min(most, max(search.CPU_TOKENS * mesh.sequence, 3 * max(least) // 2))
     spaced = np.geomspace(least, max(most, *least), _LENGTHS).ravel()
     lengths = {unit * math.ceil(round(length) / unit) for length in spaced}
     if is_cpu:
