@@ -26,6 +26,11 @@ class Role(enum.Enum):
     OTHER = enum.auto()
 
 
+def is_matrix(role: Role, axes: tuple[str, ...]) -> bool:
+    """Whether it is a kernel or one of LoRA's factors. A block's are summed in place."""
+    return role is Role.KERNEL or "rank" in axes
+
+
 @dataclass(frozen=True)
 class LayerPath:
     """Where a layer sits, and how its weights are stored. `path / "name"` is that of a part of it.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kerasft.distribution.rules import MeshShape
 from kerasft.modeling.blocks import Block
 from kerasft.modeling.cost import Cost
-from kerasft.modeling.paths import Role
+from kerasft.modeling.paths import is_matrix
 from kerasft.planning import generating, gpu_memory, towers
 from kerasft.planning.hardware import Hardware
 from kerasft.planning.workload import Split, Workload
@@ -87,7 +87,7 @@ def _at_rest(work: Workload, mesh: MeshShape) -> tuple[int, int]:
 
 def _gradients(work: Workload, split: Split) -> int:
     """The blocks' matrices are summed in place. Others hold a micro-batch's beside their sum."""
-    in_place = {t.key for t in work.blocks if t.role is Role.KERNEL or "rank" in t.axes}
+    in_place = {t.key for t in work.blocks if is_matrix(t.role, t.axes)}
     total = 0.0
     for tensor in filter(work.learns, work.tensors):
         copies = 1 if tensor.is_quantized or tensor.key in in_place else min(split.micro_batches, 2)

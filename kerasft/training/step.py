@@ -16,7 +16,7 @@ from kerasft.backbones.backbone import Backbone
 from kerasft.data.batch import Batch
 from kerasft.modeling.heads import Head, LossLayout
 from kerasft.modeling.mixtures import router_loss
-from kerasft.modeling.paths import Role
+from kerasft.modeling.paths import Role, is_matrix
 from kerasft.modeling.stand_ins import with_stand_ins
 from kerasft.modeling.weights import Values, Weight
 from kerasft.objectives.objective import Objective, Sums
@@ -122,8 +122,7 @@ class Step:
     def _is_summed_in_place(self, weight: Weight, split: Split) -> bool:
         """The blocks' matrices are most of a model, and only the scan over them reads them."""
         stacks = {stack.name for stack in self.backbone.stacks()}
-        is_matrix = weight.role is Role.KERNEL or "rank" in weight.axes
-        is_scanned = is_matrix and weight.key.partition("/")[0] in stacks
+        is_scanned = is_matrix(weight.role, weight.axes) and weight.key.partition("/")[0] in stacks
         return bool(weight.quantization) or (is_scanned and split.micro_batches > 1)
 
     def _overview(self, values: Values, batch: Batch, split: Split) -> Sums:

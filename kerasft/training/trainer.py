@@ -156,14 +156,15 @@ class Trainer:
         arguments.check_data(x, step.objective)
         arguments.say_what_is_not_applied(spec, step.backbone.lora, step.objective)
         run, epochs = Run(arguments.checked_callbacks(callbacks)), as_whole("epochs", epochs, 0)
-        self._see(x, held_out.as_parts(options.get("validation_data"))[0])
-        run.watched = self.watched(data=held_out.as_parts(options.get("validation_data"))[0])
+        validation_x = held_out.as_parts(options.get("validation_data"))[0]
+        self._see(x, validation_x)
+        run.watched = self.watched(data=validation_x)
         loop.gather(model, run)
         self._see(*run.held_out())
         loop.quantize_as_begun(model, run)
         self.bookmarks.steps(model.cursor)
         # The training data itself is not held out, and is scored whole.
-        is_held_out = held_out.as_parts(options.get("validation_data"))[0] is not x
+        is_held_out = validation_x is not x
         if isinstance(x, BatchSource):
             arguments.check_fit_on_dataset(y=y, batch_size=batch_size, **options)
             x = self._place_cursor(run, x, epochs, options)
